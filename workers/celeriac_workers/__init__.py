@@ -1,0 +1,1 @@
+"""Runs jobs on Celery workers. Knows nothing of conversations, Claude or the API key."""

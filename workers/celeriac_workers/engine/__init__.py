@@ -1,0 +1,1 @@
+"""Claims, timers, rounds, limits and the rescuer, over opaque jobs in Redis."""

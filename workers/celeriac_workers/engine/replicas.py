@@ -1,0 +1,56 @@
+"""Before a call that is unsafe to repeat, replicas must know that it started.
+
+Otherwise a failover could bring back a Redis in which it never did. WAIT blocks its
+connection, so this has one of its own.
+"""
+
+import asyncio
+import contextlib
+
+from redis.asyncio.connection import AbstractConnection
+
+from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.engine.location import ask
+from celeriac_workers.engine.script import pack
+from celeriac_workers.engine.server import read_info, replicas_to_await
+from celeriac_workers.engine.store import OUTAGES, Store
+
+
+class Replicas:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._connection: AbstractConnection | None = None
+        self._in_use = asyncio.Lock()
+        self._count: int | None = None
+
+    async def have(self, claim: Claim) -> bool:
+        """Wait until they have the claim. False if it no longer stands."""
+        while self._count != 0:
+            async with self._in_use:
+                with contextlib.suppress(*OUTAGES):
+                    async with asyncio.timeout(5):
+                        connection = await self._count_replicas()
+                        [answer] = await self._store.run(connection, pack("confirm", claim.ref))
+                        if answer.refused or await ask(connection, "WAIT", self._count, 1000) >= self._count:
+                            return not answer.refused
+                await self.close()
+            await asyncio.sleep(0.1)
+        return True
+
+    async def count_again(self) -> None:
+        async with self._in_use:
+            try:
+                await self._count_replicas()
+            except OUTAGES:
+                await self.close()
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.disconnect(nowait=True)
+
+    async def _count_replicas(self) -> AbstractConnection:
+        if not (self._connection and self._connection.is_connected):
+            self._connection = await self._store.location.connect()
+        self._count = replicas_to_await(await read_info(self._connection, "replication"))
+        return self._connection

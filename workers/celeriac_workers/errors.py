@@ -1,0 +1,21 @@
+"""Errors that both packages raise. Each message names the cause and the remedy."""
+
+
+class CeleriacError(Exception):
+    """The base of every error that Celeriac raises."""
+
+
+class DefinitionError(CeleriacError, ValueError):
+    """A tool, an agent or an app is defined in a way that cannot work."""
+
+
+class ConfigError(CeleriacError):
+    """Redis or Celery is missing, or set up in a way that cannot work."""
+
+
+class RedisUnavailable(CeleriacError, ConnectionError):
+    """Redis did not answer."""
+
+
+class RedisFull(CeleriacError):
+    """Redis has reached `maxmemory`, so it takes no new runs."""

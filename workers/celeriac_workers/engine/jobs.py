@@ -14,6 +14,8 @@ class Gate(Struct, omit_defaults=True):
     concurrency: int | None = None
     rate: int | None = None
     period: int | None = None
+    per: str | None = None
+    """The field of the scope's shared data that tells one tenant's gate from another's."""
 
 
 class Member(Struct, omit_defaults=True):
@@ -21,7 +23,6 @@ class Member(Struct, omit_defaults=True):
 
     name: str
     index: int = -1
-    input: int = -1
     queue: str = ""
     summary: str = ""
     safe: bool = False
@@ -33,6 +34,8 @@ class Member(Struct, omit_defaults=True):
     """Receives the scope's shared data."""
     ask_if_lost: bool = False
     timeout: float | None = None
+    soft_timeout: float | None = None
+    """Celery's soft time limit, for the pools that have one."""
     retries: int = 0
     key: str | None = None
     gate: Gate | None = None
@@ -50,6 +53,7 @@ class Nudge(NamedTuple):
     name: str
     summary: str
     timeout: float
+    soft_timeout: float
 
     @property
     def task_id(self) -> str:

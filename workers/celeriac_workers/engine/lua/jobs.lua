@@ -78,7 +78,7 @@ function jobs.nudge(job)
   jobs.queue(job.queue)
   nudges[#nudges + 1] = {
     job.id, job.sends, rounds.get(job.round).scope, job.queue, job.name, job.summary or '',
-    job.timeout or 0,
+    job.timeout or 0, job.soft_timeout or 0,
   }
 end
 
@@ -162,4 +162,9 @@ end
 
 function timers.clear(kind, name)
   call('ZREM', prefix .. 'timers', kind .. '|' .. name)
+end
+
+function ops.cancel_job(args)
+  local job = jobs.get(args.job)
+  if job then jobs.cancel(job, args.cause) end
 end

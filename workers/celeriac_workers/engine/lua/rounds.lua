@@ -14,13 +14,14 @@ function rounds.open(id, scope)
   return rounds.get(id) or save(adopt('round:' .. id, 'round', doc, {id = id}))
 end
 
--- `member.input` is a position in `inputs`. A member with an `error` ends at once, with that text.
-function rounds.add(round, members, inputs)
-  for _, member in ipairs(members) do
-    local slot, input, problem = tostring(member.index), inputs[member.input + 1], member.error
+-- `inputs` holds one blob per member, after `skip` others.
+-- A member with an `error` ends at once, with that text.
+function rounds.add(round, members, inputs, skip)
+  for i, member in ipairs(members) do
+    local slot, input, problem = tostring(member.index), inputs[i + (skip or 0)], member.error
     if not jobs.get(round.id .. '-' .. slot) then
       save(round).size, round.open = math.max(round.size, member.index + 1), round.open + 1
-      member.index, member.input, member.error = nil, nil, nil
+      member.index, member.error = nil, nil
       local job = jobs.create(round, slot, member)
       jobs.put(job, 'in', input)
       if problem then

@@ -1,0 +1,250 @@
+"""The app: where tools and agents are defined, and where runs are found."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+
+import msgspec
+
+from celeriac.agent import Agent, Definition
+from celeriac.builtins import notify as notices
+from celeriac.claude.client import ClientFactory, default_client
+from celeriac.claude.output import OutputType
+from celeriac.claude.params import check_params, check_system
+from celeriac.claude.prices import Price, price_of
+from celeriac.claude.request import DEFAULT_MODEL
+from celeriac.errors import ConfigError, DefinitionError, InvalidInput, RedisFull, RedisUnavailable
+from celeriac.local.redis import FOLDER, private_redis, running_url
+from celeriac.registry import Registry
+from celeriac.runs import archive, prompts
+from celeriac.runs.gather import DEFAULT_RESULTS_BYTES
+from celeriac.runs.records import Budget, RunRecord, Status
+from celeriac.runs.run import Run
+from celeriac.runs.storage import SCRIPT, Storage
+from celeriac.runs.turn import Setup
+from celeriac_workers.engine.location import Location
+from celeriac_workers.loops import engine_loop
+from celeriac_workers.runtime.embedded import EmbeddedWorker
+from celeriac_workers.runtime.runner import DEFAULT_SLOTS
+from celeriac_workers.runtime.service import Service, Work
+from celeriac_workers.tools.context import seconds
+from celeriac_workers.tools.options import ToolOptions, check_name
+from celeriac_workers.tools.toolbox import ToolSource
+
+T = TypeVar("T")
+
+
+class Celeriac:
+    """
+    Args:
+        name: Keeps apart the keys and queues of apps that share a Redis.
+        url: Redis. Defaults to CELERIAC_URL, then to `celery`'s broker if that is Redis.
+        celery: An existing Celery app to run on. None of its settings is changed.
+        client: Makes the SDK client, sync or async, on workers that take turns.
+        turn_queue: Where turns go. Defaults to `turns`, or to `celery`'s default queue.
+        prices: Prices by model, beside or instead of the built-in ones.
+        retention: Prune runs this long after they end. By default they stay.
+    """
+
+    def __init__(
+        self,
+        name: str = "celeriac",
+        url: str | None = None,
+        celery: Any = None,
+        client: ClientFactory | None = None,
+        *,
+        turn_queue: str | None = None,
+        prices: Mapping[str, Price] | None = None,
+        retention: timedelta | float | None = None,
+    ) -> None:
+        if client is not None and not callable(client):
+            raise DefinitionError("client= takes a factory, so that each worker makes its own: client=lambda: Anthropic().")
+        if retention is not None and not seconds(retention) > 0:
+            raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
+        self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
+        self._local_url: str | None = None
+        registry = self.registry = Registry(lambda: self.service, celery, client or default_client)
+        upkeep = {} if retention is None else {"retention": seconds(retention)}
+        work = Work(SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep)
+        self.service = Service(name, self._locate, work, celery, turn_queue)
+        self.celery = self.service.celery
+        # Acked late and named by the task's id, so a redelivered message starts one run.
+        retrying = {"autoretry_for": (RedisUnavailable, RedisFull), "retry_backoff": True, "max_retries": None}
+        self._starter = self.celery.task(name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True, **retrying)(
+            lambda task, *args, **kwargs: self._start_from_task(task.request.id, *args, **kwargs)
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            # So that Celery's own commands accept `-A module:app`.
+            if name.startswith("__") or name == "celery":
+                raise AttributeError(name)
+            return getattr(self.celery, name)
+
+    @overload
+    def tool(self, function: T, /, **options: Unpack[ToolOptions]) -> T: ...
+    @overload
+    def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[T], T]: ...
+    def tool(self, function: Any = None, /, **options: Any) -> Any:
+        """Make a tool of a function, a Celery task or a `@beta_tool`, which is returned unchanged."""
+
+        def register(function: T) -> T:
+            self.registry.add_tool(function, options)
+            return function
+
+        return register if function is None else register(function)
+
+    def mcp(
+        self, server: Any, *, prefix: str = "", only: Sequence[str] | None = None, trusted: bool = False, **options: Unpack[ToolOptions]
+    ) -> ToolSource:
+        """An MCP server's tools, for an agent's `tools`. `server` is a URL or a command.
+
+        Its read-only and idempotent hints count only if `trusted`. `options` apply to each tool.
+        """
+        from celeriac_workers.tools.mcp import McpServer
+
+        source = McpServer(server, prefix, only, trusted, dict(options))
+        self.registry.toolbox.sources[source] = None
+        self.registry.declare_queues()
+        return source
+
+    @overload
+    def agent(self, name: str, *, output: type[T], **options: Any) -> Agent[T]: ...
+    @overload
+    def agent(self, name: str, *, output: None = None, **options: Any) -> Agent[str]: ...
+    def agent(
+        self,
+        name: str,
+        *,
+        tools: Sequence[Any] = (),
+        system: str | Sequence[Mapping[str, Any]] | None = None,
+        model: str = DEFAULT_MODEL,
+        output: Any = None,
+        budget: Budget | None = None,
+        description: str = "",
+        notify: Any = None,
+        results_bytes: int = DEFAULT_RESULTS_BYTES,
+        **params: Any,
+    ) -> Agent[Any]:
+        """Define an agent. Further keywords are Messages API parameters."""
+        registry = self.registry
+        if check_name("an agent", name) in registry.agents:
+            raise DefinitionError(f"There is an agent named '{name}' already. Choose another name.")
+        if not 2000 <= results_bytes <= 2_000_000:
+            raise DefinitionError(f"Agent '{name}': results_bytes must be from 2,000 to 2,000,000.")
+        setup = Setup(
+            params=check_params(name, model, params),
+            output=None if output is None else OutputType(name, output),
+            price=price_of(model, self._prices),
+            tools=registry.toolbox.tools,
+            queue_for=registry.queue_for,
+        )
+        definition = Definition(
+            name=name,
+            description=description,
+            system=check_system(name, system),
+            tools=registry.resolve(name, tools),
+            sub_agents=[tool for tool in tools if isinstance(tool, Agent)],
+            setup=setup,
+            budget=budget or Budget(),
+            results_bytes=results_bytes,
+            notify=None if notify is None else notices.freeze(notify),
+        )
+        if definition.budget.usd and (unpriced := definition.unpriced_model()):
+            raise DefinitionError(
+                f"Agent '{name}' has a budget in dollars, but the price of {unpriced} is not known. "
+                "Give it in Celeriac(prices={model: Price(...)}), or budget tokens."
+            )
+        registry.agents[name] = Agent(definition, registry.toolbox, lambda: self.service, self._starter)
+        return registry.agents[name]
+
+    def run(self, id: str) -> Run[Any]:
+        return self._handle(engine_loop.wait(self.storage.run(prompts.check_id(id))))
+
+    async def arun(self, id: str) -> Run[Any]:
+        return self._handle(await engine_loop.wait_async(self.storage.run(prompts.check_id(id))))
+
+    def runs(self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0) -> list[Run[Any]]:
+        """Those that need a person first, then the newest."""
+        records, _ = engine_loop.wait(self.storage.listing(agent, status and _status(status), offset, limit))
+        return [self._handle(record) for record in records]
+
+    def import_run(self, exported: str) -> Run[Any]:
+        """Put back what `run.export()` gave. A run that was live comes back paused."""
+        return self.run(engine_loop.wait(archive.import_run(self.storage, exported)))
+
+    def prune(self, *, older_than: timedelta | float | None = None, status: str | None = None) -> int:
+        """Delete ended runs, with their sub-agents. Returns how many."""
+        if older_than is None and status is None:
+            raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
+        return engine_loop.wait(archive.prune(self.storage, seconds(older_than or 0), _status(status) if status else None))
+
+    @contextlib.contextmanager
+    def local(self, *, slots: int = DEFAULT_SLOTS, folder: str | os.PathLike[str] = FOLDER) -> Iterator["Celeriac"]:
+        """Run a worker inside this process and, unless there is a URL, a private Redis in `folder`."""
+        url = None if self.service.attached else self._given_url()
+        with contextlib.nullcontext(url) if url else private_redis(Path(folder)) as url, self.connected_to(url):
+            worker = EmbeddedWorker(self.service, slots)
+            worker.start()
+            try:
+                yield self
+            finally:
+                worker.stop()
+
+    @contextlib.contextmanager
+    def connected_to(self, url: str | None) -> Iterator[None]:
+        """Use this Redis, as store and as broker, for the length of the block."""
+        service, previous_url = self.service, self._local_url
+        self._disconnect()
+        self._local_url = url
+        if service.attached:
+            self.service = Service(self.name, self._locate, service.work)
+            self.registry.declare_queues()
+        try:
+            yield
+        finally:
+            self._disconnect()
+            self.service, self._local_url = service, previous_url
+
+    @property
+    def storage(self) -> Storage:
+        return Storage(self.service.node)
+
+    def _disconnect(self) -> None:
+        self.service.disconnect()
+        if claude := self.registry.claude.peek():
+            engine_loop.wait(claude.close())
+            self.registry.claude.reset()
+
+    def _handle(self, record: RunRecord) -> Run[Any]:
+        agent = self.registry.agents.get(record.agent)
+        return Run(lambda: self.service.node, record.id, record.agent, agent.definition.setup.output if agent else None)
+
+    def _given_url(self) -> str | None:
+        url = self._local_url or self._url or os.environ.get("CELERIAC_URL")
+        broker = self.celery.conf.broker_url if not url and self.service.attached else None
+        return broker if isinstance(broker, str) and broker.startswith(("redis://", "rediss://")) else url
+
+    def _locate(self) -> Location:
+        if url := self._given_url() or running_url(Path(FOLDER)):
+            return Location(url)
+        raise ConfigError(
+            "No Redis is set. Set CELERIAC_URL or pass url=; or, for a private one, run `celeriac dev` "
+            "in this folder or use `with app.local():`."
+        )
+
+    def _start_from_task(self, task_id: str, *earlier: Any, agent: str, prompt: list[Any], context: str) -> str:
+        texts = [r if isinstance(r, str) else prompts.encode_value(r, "The result")[0].decode() for r in earlier if r is not None]
+        data = msgspec.json.decode(context) if context else None
+        return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id
+
+
+def _status(text: str) -> Status:
+    try:
+        return Status(text.strip().lower().replace("canceled", "cancelled"))
+    except ValueError:
+        raise InvalidInput(f"{text!r} is no status. Use one of: {', '.join(Status)}.") from None

@@ -1,0 +1,80 @@
+"""Paging and searching results that were too large to show whole."""
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import Field
+
+from celeriac.runs import references
+from celeriac.runs.records import JobRecord
+from celeriac.runs.storage import Storage
+from celeriac_workers.engine import jobs
+from celeriac_workers.tools.call import ToolError
+from celeriac_workers.tools.context import Context
+
+_MATCHES = 50
+_AROUND = 120
+_PER_CALL_IN_A_LISTING = 2000
+
+
+def make_read_result(storage: Callable[[], Storage]) -> Callable[..., Any]:
+    async def read_result(
+        context: Context,
+        ref: str,
+        offset: Annotated[int, Field(ge=0)] = 0,
+        limit: Annotated[int, Field(ge=1, le=80_000)] = 20_000,
+        search: str | None = None,
+        attachment: Annotated[int, Field(ge=1)] | None = None,
+    ) -> Any:
+        """Read or search a result of an earlier turn that was cut short or not shown.
+
+        Args:
+            ref: The result's ref, such as r2-0; a turn's, such as r2, for a line per call; or a tool's name.
+            offset: The character to start at.
+            limit: How many characters to return.
+            search: Return the passages that contain this text, in any case, instead of a page.
+            attachment: Return this image or PDF of the result, counting from 1.
+        """
+        if listing := await references.whole_round(storage(), context.run_id, ref):
+            text = await _lines(storage(), *listing)
+        else:
+            job = await references.find(storage(), context.run_id, ref)
+            [[stored]] = await storage().job_data([job.id], "media" if attachment else "out")
+            if attachment:
+                return _attachment(stored, attachment)
+            text = msgspec.json.decode(stored) if stored.startswith(b'"') and not job.failure else stored.decode()
+        return _search(text, search, offset) if search else _page(text, offset, limit)
+
+    return read_result
+
+
+async def _lines(storage: Storage, turn: int, calls: list[JobRecord]) -> str:
+    lines = []
+    for first in range(0, len(calls), 100):  # In parts, since each result may be large.
+        part = calls[first : first + 100]
+        for slot, (call, data) in enumerate(zip(part, await storage.job_data([c.id for c in part], "in", "out"), strict=True), first):
+            given, out = (text[:_PER_CALL_IN_A_LISTING].decode(errors="ignore").replace("\n", " ") for text in data)
+            cut = " [cut]" if call.size > _PER_CALL_IN_A_LISTING else ""
+            lines.append(f"{references.reference(turn, slot)} {call.name} {given} {'error' if call.failure else 'output'}: {out}{cut}")
+    return "\n".join(lines)
+
+
+def _page(text: str, offset: int, limit: int) -> dict[str, Any]:
+    end = offset + limit
+    return {"length": len(text), "next_offset": end if end < len(text) else None, "text": text[offset:end]}
+
+
+def _search(text: str, wanted: str, offset: int) -> dict[str, Any]:
+    found = list(itertools.islice(re.compile(re.escape(wanted), re.IGNORECASE).finditer(text, min(offset, len(text))), _MATCHES + 1))
+    matches = [{"offset": m.start(), "text": text[max(m.start() - _AROUND, 0) : m.end() + _AROUND]} for m in found[:_MATCHES]]
+    return {"length": len(text), "next_offset": found[-1].start() if len(found) > _MATCHES else None, "matches": matches}
+
+
+def _attachment(stored: bytes, number: int) -> jobs.Verdict:
+    attachments = msgspec.json.decode(stored or b"[]")
+    if number > len(attachments):
+        raise ToolError(f"That result has {len(attachments)} attachments.")
+    return jobs.returned(b'"[attachment 1]"', msgspec.json.encode([attachments[number - 1]]))

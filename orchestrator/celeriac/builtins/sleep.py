@@ -1,0 +1,27 @@
+"""A tool that waits in Redis, and not in a worker."""
+
+from typing import Annotated, Any
+
+from pydantic import AwareDatetime, Field
+
+from celeriac_workers.engine import jobs
+from celeriac_workers.tools.call import ToolError
+
+_TEN_YEARS = 10 * 366 * 86400
+
+
+def sleep(
+    seconds: Annotated[float, Field(ge=0, le=_TEN_YEARS)] | None = None, until: AwareDatetime | None = None
+) -> Any:
+    """Wait, then go on. Waiting costs nothing, even for days.
+
+    Other calls of the same turn do not wait for it, so make a call that must come later in the next turn.
+
+    Args:
+        seconds: How long to wait.
+        until: When to wake, in ISO 8601 with a UTC offset. Give this or `seconds`.
+    """
+    if (seconds is None) == (until is None):
+        raise ToolError("Give either `seconds` or `until`.")
+    timer = {"due": until.timestamp() * 1000} if until else {"delay": seconds}
+    return jobs.wait("sleep", fallback={"output": '"The wait is over."'}, **timer)

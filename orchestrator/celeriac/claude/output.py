@@ -1,0 +1,66 @@
+"""Typed answers: the schema that the API enforces, and the validation that it cannot."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import pydantic
+
+from celeriac.errors import DefinitionError
+from celeriac_workers.tools.schema import explain
+
+
+class OutputType:
+    def __init__(self, agent: str, kind: Any) -> None:
+        try:
+            self._adapter = pydantic.TypeAdapter(kind)
+            self._schema = self._adapter.json_schema()
+        except pydantic.PydanticUserError as error:
+            raise DefinitionError(f"Agent '{agent}': output={kind!r} has no JSON schema. Use a pydantic model.") from error
+        if problem := _unsupported(self._schema, self._schema.get("$defs", {}), ()):
+            raise DefinitionError(f"Agent '{agent}': the API cannot produce output={kind!r}, which {problem}.")
+        # The API wants an object at the root.
+        self._wrapped = self._schema.get("type") != "object"
+
+    @cached_property
+    def format(self) -> dict[str, Any]:
+        from anthropic import transform_schema
+
+        schema = dict(self._schema)
+        if self._wrapped:
+            definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+            schema = {"type": "object", "properties": {"value": schema}, "required": ["value"], **definitions}
+        return {"type": "json_schema", "schema": transform_schema(schema)}
+
+    def check(self, text: str) -> bytes:
+        """The answer's JSON. Raises `ValueError`, saying what is wrong."""
+        answer = text.encode()
+        try:
+            if self._wrapped:
+                answer = bytes(msgspec.json.decode(answer, type=_Wrapped).value)
+            self.load(answer)
+        except pydantic.ValidationError as error:
+            raise ValueError(explain(error)) from None
+        return answer
+
+    def load(self, answer: bytes) -> Any:
+        return self._adapter.validate_json(answer)
+
+
+class _Wrapped(msgspec.Struct):
+    value: msgspec.Raw
+
+
+def _unsupported(node: Any, definitions: dict[str, Any], path: tuple[str, ...]) -> str | None:
+    if "$ref" in node:
+        name = node["$ref"].rpartition("/")[2]
+        if name in path:
+            return "contains itself. Use a flat list with ids"
+        return _unsupported(definitions[name], definitions, (*path, name))
+    if node.get("type") == "object" and "properties" not in node:
+        return "has a free-form dict. Use a model, or a list of models with a key field"
+    if "prefixItems" in node or not node.keys() & {"type", "anyOf", "oneOf", "allOf", "enum", "const"}:
+        return "has a tuple or a value of any type. Give each value a named, typed field"
+    children = [*node.get("properties", {}).values(), *node.get("anyOf", ()), *node.get("oneOf", ())]
+    children += [node["items"]] if "items" in node else []
+    return next(filter(None, (_unsupported(child, definitions, path) for child in children)), None)

@@ -1,0 +1,1 @@
+"""A private Redis, for when no URL is given."""

@@ -1,0 +1,107 @@
+"""An app's tools and agents: checking them as they are defined, and finding the code for a job."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from celeriac.agent import Agent
+from celeriac.builtins import builtin, notify
+from celeriac.builtins.read_result import make_read_result
+from celeriac.builtins.sleep import sleep
+from celeriac.claude.client import Claude, ClientFactory, has_credentials
+from celeriac.errors import DefinitionError
+from celeriac.runs.members import TURN_QUEUE
+from celeriac.runs.plan import BATCH_TOOL
+from celeriac.runs.storage import Storage
+from celeriac.runs.turn import take_turn
+from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.loops import PerProcess, engine_loop, tool_loop
+from celeriac_workers.runtime.node import Handler
+from celeriac_workers.runtime.service import Service
+from celeriac_workers.runtime.task_tools import TaskTool, is_task
+from celeriac_workers.tools import call
+from celeriac_workers.tools.tool import Tool
+from celeriac_workers.tools.toolbox import Toolbox, ToolSource
+
+
+class Registry:
+    def __init__(self, service: Callable[[], Service], attached_celery: Any, client: ClientFactory) -> None:
+        self.toolbox = Toolbox(reserved=frozenset([BATCH_TOOL]))
+        self.agents: dict[str, Agent[Any]] = {}
+        self.client = client
+        self.claude = PerProcess(lambda: Claude(self.client))
+        self._service, self._attached_celery = service, attached_celery
+        self._read_result = self.toolbox.add(builtin(make_read_result(self._storage), read_only=True))
+
+    def add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
+        if isinstance(origin, Agent):
+            about = origin.definition.description or f"Hand a task to the agent '{origin.name}', and get its answer."
+            tool = builtin(origin.as_tool(), **{"name": origin.name, "description": about, "idempotent": True} | options)
+        elif origin is sleep:
+            tool = builtin(sleep, **{"read_only": True} | options)
+        elif is_task(origin):
+            tool = TaskTool(origin, self._attached_celery, options)
+        elif hasattr(origin, "input_schema") and hasattr(origin, "func"):
+            tool = Tool.from_beta_tool(origin, options)
+        else:
+            tool = Tool.from_function(origin, options)
+        self.toolbox.add(tool, origin)
+        self.declare_queues()
+        return tool
+
+    def declare_queues(self) -> None:
+        named = {tool.options.queue for tool in self.toolbox.tools.values()} | {s.queue for s in self.toolbox.sources}
+        for queue in named - {TURN_QUEUE}:
+            self._service().declare_queue(queue)
+
+    def resolve(self, agent: str, entries: Sequence[Any]) -> list[Tool | ToolSource | dict[str, Any]]:
+        """An agent's `tools=`. A function that is no tool yet becomes one, with the default options."""
+        if not isinstance(entries, list | tuple):
+            raise DefinitionError(f"Agent '{agent}': tools= takes a list, as in tools=[search].")
+        resolved: list[Tool | ToolSource | dict[str, Any]] = []
+        for entry in entries:
+            if isinstance(entry, Mapping):
+                if entry.get("type", "custom") == "custom":
+                    raise DefinitionError(f"Agent '{agent}': the tool {entry.get('name')!r} has no code. Pass its function.")
+                entry = {key: value for key, value in entry.items() if key != "cache_control"}
+            elif isinstance(entry, str):
+                if entry not in self.toolbox.tools:
+                    raise DefinitionError(f"Agent '{agent}': no tool is named {entry!r}. Define it first.")
+                entry = self.toolbox.tools[entry]
+            elif not any(entry is source for source in self.toolbox.sources):
+                entry = self.toolbox.made_from(entry) or self.add_tool(entry, {})
+            if entry in resolved:
+                raise DefinitionError(f"Agent '{agent}' lists {getattr(entry, 'name', entry)!r} twice. Remove one.")
+            resolved.append(entry)
+        return [*resolved, self._read_result]
+
+    def queue_for(self, named: str) -> str:
+        return self._service().turn_queue if named == TURN_QUEUE else self._service().queue(named)
+
+    def turn_handler(self, name: str) -> Handler | None:
+        agent = self.agents.get(name)
+        return agent and Handler(partial(take_turn, agent.definition.setup, self.claude.get(), self._storage()), engine_loop)
+
+    def call_handler(self, name: str) -> Handler | None:
+        if name == notify.NAME:
+            return Handler(partial(notify.notify, self._attached_celery or self._service().celery), None)
+        tool = self.toolbox.find(name)
+        if tool is None or not tool.is_async:
+            return tool and Handler(partial(call.run, tool, self._report_progress), None)
+        loop = engine_loop if tool.options.queue == TURN_QUEUE else tool_loop
+        return Handler(partial(call.run_async, tool, self._report_progress), loop)
+
+    def describe_worker(self, queues: list[str]) -> dict[str, Any]:
+        about: dict[str, Any] = {"tools": list(self.toolbox.tools), "agents": list(self.agents)}
+        if self.agents and self._service().turn_queue in queues:
+            importlib.import_module("anthropic")  # Now, so that the first turn does not stall the loop.
+            about["has_key"] = has_credentials(self.client)
+        return about
+
+    def _storage(self) -> Storage:
+        return Storage(self._service().node, patient=True)
+
+    def _report_progress(self, claim: Claim, message: str) -> None:
+        args = {"claim": claim.ref, "message": message}
+        engine_loop.soon(partial(self._service().node.store.call, "progress", args, patient=True))

@@ -1,0 +1,1 @@
+"""Runs: their log, their turns, and the handle that users hold."""

@@ -1,0 +1,154 @@
+"""All that can be asked of a run, as coroutines. `Run` wraps them for plain and for async callers."""
+
+import asyncio
+import contextlib
+import getpass
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from celeriac import events
+from celeriac.claude.reply import dump
+from celeriac.errors import Conflict, InvalidInput, NotFound, RunCancelled, RunFailed, RunPaused
+from celeriac.runs import prompts
+from celeriac.runs.gather import gather
+from celeriac.runs.records import Budget, Call, JobRecord, RunRecord, Status, read_round
+from celeriac.runs.storage import Storage, new_id
+from celeriac_workers.text import repair
+
+_LOOK_AGAIN = 5.0  # A notice can be lost with its connection, so waiting never relies on one.
+_EVENTS_AT_ONCE = 2000
+_ERRORS = {Status.FAILED: RunFailed, Status.CANCELLED: RunCancelled, Status.PAUSED: RunPaused}
+_FOR_A_PERSON = ("approval", "deferred", "lost")
+
+
+@contextlib.contextmanager
+def _notices(storage: Storage, channel: str) -> Iterator[asyncio.Event]:
+    notice = asyncio.Event()
+    with storage.node.channels.listening(channel, lambda _: notice.set()):
+        yield notice
+
+
+async def _next(notice: asyncio.Event, longest: float = _LOOK_AGAIN) -> None:
+    timer = asyncio.get_running_loop().call_later(longest, notice.set)
+    try:
+        await notice.wait()
+    finally:
+        timer.cancel()
+    notice.clear()
+
+
+async def answer(storage: Storage, run_id: str, timeout: float | None) -> bytes:
+    with _notices(storage, f"status:{run_id}") as notice:
+        try:
+            # Even a timeout of zero leaves time for one look.
+            async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)):
+                await _next(notice, 0.02)  # The subscription has begun, so nothing is missed from here on.
+                while (state := await storage.state(run_id))[0].status.moves_by_itself:
+                    await _next(notice)
+        except TimeoutError:
+            raise TimeoutError(f"Run {run_id} has no answer after {timeout} s. It goes on; ask again later.") from None
+    record, output = state
+    if record.status in _ERRORS:
+        raise _ERRORS[record.status](run_id, record.reason or "")
+    return output
+
+
+async def next_events(storage: Storage, run_id: str, after: int, follow: bool) -> list[events.Event]:
+    """Empty once there will be no more, or at once without `follow`."""
+    with _notices(storage, f"events:{run_id}") as notice:
+        while True:
+            # The status first: a run that has stopped has stored its last event too.
+            moves = (await storage.run(run_id)).status.moves_by_itself
+            [stored] = await storage.read(("LRANGE", f"events:{run_id}", after, after + _EVENTS_AT_ONCE - 1))
+            if stored or not (moves and follow):
+                return [events.read(position, event) for position, event in enumerate(stored, after + 1)]
+            await _next(notice)
+
+
+async def messages(storage: Storage, run_id: str) -> list[dict[str, Any]]:
+    while True:
+        run = await storage.run(run_id)
+        log, [doc], [newest] = await storage.read(
+            ("LRANGE", f"log:{run_id}", 0, -1), ("HGET", f"round:{run.round}", "round"), ("LINDEX", f"rounds:{run_id}", -1)
+        )
+        if newest.decode() == run.round:
+            break
+    history: list[dict[str, Any]] = [msgspec.json.decode(message) for message in log]
+    # Results enter the log with the next turn. A run that stopped before it shows them as they will be.
+    if (record := read_round(doc)).ungathered and not record.open:
+        history.append({"role": "user", "content": await results_of(storage, run, run.round, run.turn)})
+    return history
+
+
+async def results_of(storage: Storage, run: RunRecord, round_id: str, turn: int) -> list[dict[str, Any]]:
+    found = await storage.call("outcomes", {"round": round_id, "budget": run.results_bytes})
+    return await gather(storage, round_id, turn, run.results_bytes, found.blobs)
+
+
+async def describe_calls(storage: Storage, run_id: str, jobs: list[JobRecord]) -> list[Call]:
+    calls = []
+    for job, (given, out, trace) in zip(jobs, await storage.job_data([job.id for job in jobs], "in", "out", "trace"), strict=True):
+        calls.append(
+            Call(
+                id=job.id,
+                run_id=run_id,
+                name=job.name,
+                arguments=msgspec.json.decode(given),
+                state=job.state,
+                why=job.why,
+                attempt=job.attempt,
+                worker=job.worker,
+                failure=job.failure,
+                output=msgspec.json.decode(out) if out and not job.failure else None,
+                error=out.decode() if job.failure else None,
+                traceback=trace.decode() or None,
+                decisions=job.decisions,
+            )
+        )
+    return calls
+
+
+async def all_calls(storage: Storage, run_id: str) -> list[Call]:
+    await storage.run(run_id)
+    rounds = await storage.rounds(await storage.round_ids(run_id))
+    return await describe_calls(storage, run_id, [job for _, jobs, _ in rounds for job in jobs])
+
+
+async def pending(storage: Storage, run_id: str, reasons: tuple[str, ...] = _FOR_A_PERSON) -> list[Call]:
+    [(_, jobs, _)] = await storage.rounds([(await storage.run(run_id)).round])
+    own = await describe_calls(storage, run_id, [job for job in jobs if job.why in reasons])
+    below = await asyncio.gather(*(pending(storage, j.child, reasons) for j in jobs if j.child and j.why == "agent"))
+    return own + [call for calls in below for call in calls]
+
+
+async def send(storage: Storage, run_id: str, blocks: list[dict[str, Any]]) -> None:
+    args = {"id": run_id, "token": new_id(), "text": prompts.text_of(blocks)}
+    await storage.change("send", args, dump(blocks))
+
+
+async def resume(storage: Storage, run_id: str, budget: Budget | None) -> None:
+    refusal = (await storage.change("resume", {"id": run_id, "budget": budget.limits() if budget else {}})).value
+    if refusal.get("refused") == "ended":
+        raise Conflict(f"Run {run_id} is {refusal['detail']}, so there is nothing to resume. send() continues it.")
+    if refusal:
+        raise InvalidInput(f"Run {run_id} uses a model with no known price. Set a budget in tokens or turns.")
+
+
+async def decide(
+    storage: Storage, run_id: str, call_id: str, decision: str, by: str | None, reason: str | None = None, *blobs: bytes
+) -> None:
+    args = {"id": run_id, "call": repair(call_id), "decision": decision, "by": repair(by or _local_user())}
+    answer = await storage.change("decide", args | ({"reason": repair(reason)} if reason else {}), *blobs)
+    if answer.refused == "no_call":
+        raise NotFound(f"Run {run_id} has no call {call_id!r}. pending() lists those that wait.")
+    if answer.refused:
+        raise Conflict(f"Call {call_id} cannot be {decision}: its state is '{answer.value['detail']}'.")
+
+
+def _local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return "unknown"

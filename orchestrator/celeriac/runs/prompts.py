@@ -1,0 +1,109 @@
+"""What callers hand in: prompts, ids and context. All is checked here, before anything is stored."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from celeriac.claude.reply import dump
+from celeriac.errors import InvalidInput
+from celeriac_workers.text import repair, shorten
+from celeriac_workers.tools import media, results
+
+Prompt = str | Sequence[str | media.File | Mapping[str, Any]]
+MAX_PROMPT_BYTES = 15_000_000
+MAX_PROMPT_ATTACHMENTS = 100
+MAX_CONTEXT_BYTES = 1_000_000
+
+# The fields that a block must have, and those that it may.
+_BLOCKS = {
+    "text": ({"text"}, set()),
+    "image": ({"source"}, set()),
+    "document": ({"source"}, {"title", "context", "citations"}),
+    "search_result": ({"source", "title", "content"}, {"citations"}),
+    "container_upload": ({"file_id"}, set()),
+}
+
+
+def to_blocks(prompt: Prompt) -> list[dict[str, Any]]:
+    parts = [prompt] if isinstance(prompt, str | Mapping | media.File) else prompt
+    if not isinstance(parts, list | tuple):
+        raise InvalidInput(f"A prompt is text or a list of content blocks, not {type(prompt).__name__}.")
+    try:
+        blocks = [block for block in map(_to_block, parts) if block["type"] != "text" or block["text"].strip()]
+        encoded = repair(json.dumps(blocks, ensure_ascii=False, allow_nan=False))
+    except (ValueError, TypeError, OSError) as error:
+        raise InvalidInput(f"The prompt cannot be used: {error}.") from error
+    if not blocks:
+        raise InvalidInput("The prompt is empty. Give Claude some text.")
+    attachments = sum(block["type"] in ("image", "document") for block in blocks)
+    if len(encoded.encode()) > MAX_PROMPT_BYTES or attachments > MAX_PROMPT_ATTACHMENTS:
+        limits = f"{MAX_PROMPT_BYTES // 10**6} MB and {MAX_PROMPT_ATTACHMENTS} attachments"
+        raise InvalidInput(f"The prompt is over the limit of {limits}. Let a tool read the material.")
+    return list(json.loads(encoded))
+
+
+def _to_block(part: Any) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, media.File):
+        return _attachment(part.read(), {})
+    part = part.to_dict() if hasattr(part, "to_dict") else part
+    if not isinstance(part, Mapping) or part.get("type") not in _BLOCKS:
+        raise ValueError(f"each part must be text, a File, or a block of type {', '.join(_BLOCKS)}")
+    needed, optional = _BLOCKS[part["type"]]
+    # Cache markers are placed by the request, which may hold only four.
+    block = {key: value for key, value in part.items() if value is not None and key != "cache_control"}
+    if not needed <= block.keys() - {"type"} <= needed | optional or not isinstance(block.get("text", ""), str):
+        raise ValueError(f"a {part['type']} block takes the fields {', '.join(sorted(needed | optional))}")
+    data = media.embedded_bytes(block)
+    return block if data is None else _attachment(data, block)
+
+
+def _attachment(data: bytes, given: dict[str, Any]) -> dict[str, Any]:
+    prepared = media.prepare(data)
+    if isinstance(prepared, str):
+        return {"type": "text", "text": prepared}
+    return (given if given.get("type") == prepared.block["type"] else {}) | prepared.block
+
+
+def user_message(blocks: list[Any]) -> bytes:
+    return dump({"role": "user", "content": blocks})
+
+
+def text_of(blocks: list[dict[str, Any]]) -> str:
+    return "\n".join(block.get("text") or f"[{block['type']}]" for block in blocks)
+
+
+def preview(blocks: list[dict[str, Any]]) -> str:
+    return shorten(" ".join(text_of(blocks)[:1000].split()), 200)
+
+
+def check_id(run_id: object) -> str:
+    text = str(run_id)
+    if not 0 < len(text) <= 200 or not text.isprintable() or text != text.strip() or not text.strip("."):
+        raise InvalidInput(f"{text!r} cannot be a run's id. Use 1 to 200 printable characters.")
+    return text
+
+
+def encode_value(value: Any, what: str) -> tuple[bytes, bytes]:
+    try:
+        return results.encode(value)
+    except Exception as error:
+        raise InvalidInput(f"{what} cannot be stored: {error}.") from error
+
+
+def encode_context(context: Mapping[str, Any] | None) -> bytes:
+    if context is None:
+        return b""
+    data, attachments = encode_value(context, "context=")
+    if attachments or len(data) > MAX_CONTEXT_BYTES or not isinstance(msgspec.json.decode(data), dict):
+        raise InvalidInput("context= must be a dict of plain data, under 1 MB. Pass ids, and look things up in tools.")
+    return data
+
+
+def check_position(after: int | str | None) -> int:
+    if not str(after or 0).strip().isdecimal():
+        raise InvalidInput(f"after={after!r} is not an event's id. Pass the last `event.id` that you saw.")
+    return min(int(after or 0), 2**40)

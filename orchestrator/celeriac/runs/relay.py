@@ -1,0 +1,86 @@
+"""While a reply streams: pass its text and usage on to Redis, and start the calls that may start."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from celeriac.claude.prices import Price, prompt_tokens, tally
+from celeriac.claude.reply import Reply
+from celeriac.runs.early import EarlyStart
+from celeriac.runs.plan import Planner
+from celeriac.runs.storage import Storage, new_id
+from celeriac_workers import telemetry
+from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.loops import spawn
+from celeriac_workers.text import repair
+
+_EVERY = 0.025
+"""A reply that is over sooner than this costs no write but its commit."""
+
+
+class Relay:
+    def __init__(
+        self, storage: Storage, claim: Claim, reply: Reply, price: Price | None, planner: Callable[[], Planner]
+    ) -> None:
+        self._storage, self._claim, self._reply, self._price = storage, claim, reply, price
+        self._early = EarlyStart(reply, planner())
+        self._round: str | None = None
+        self._serial = 0
+        self._news = asyncio.Event()
+        self._pump: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @contextlib.asynccontextmanager
+    async def streaming(self, model: str) -> AsyncIterator[None]:
+        about = {"gen_ai.provider.name": "anthropic", "gen_ai.request.model": model}
+        about |= {"gen_ai.conversation.id": self._claim.scope, "gen_ai.agent.name": self._claim.name}
+        with telemetry.span("chat", model, about, self._claim.grant.get("trace")) as span:
+            try:
+                yield
+            except Exception as error:
+                span.fail(type(error).__name__)
+                raise
+            finally:
+                for pending in (self._timer, self._pump):
+                    if pending:
+                        pending.cancel()
+            usage = self._reply.usage
+            span.set({"gen_ai.usage.input_tokens": prompt_tokens(usage), "gen_ai.usage.output_tokens": usage.get("output_tokens") or 0})
+            span.set({"gen_ai.response.finish_reasons": [str(self._reply.stop_reason)]})
+
+    def feed(self, event: dict[str, Any]) -> None:
+        self._reply.feed(event)
+        self._news.set()
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_EVERY, self._start_pump)
+
+    def report(self) -> dict[str, Any]:
+        """The usage so far, and the text that no earlier report carried."""
+        self._serial += 1
+        text, self._reply.unreported_text = repair("".join(self._reply.unreported_text)), []
+        usage = tally(self._reply.usage, self._price)
+        return {"claim": self._claim.ref, "serial": self._serial, "text": text, "usage": usage}
+
+    async def flush(self) -> None:
+        if self._reply.usage or self._reply.blocks:
+            await self._storage.call("stream", self.report())
+
+    def round_for(self, final: Planner) -> str | None:
+        """The round that early calls are in, if they can stay."""
+        return self._round if self._early.agrees_with(final) else None
+
+    def _start_pump(self) -> None:
+        self._pump = spawn(self._relay_until_cancelled())
+
+    async def _relay_until_cancelled(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            if ready := await self._early.newly_ready():
+                self._round = self._round or new_id()
+                args = {"claim": self._claim.ref, "round": self._round, "members": [member for member, _ in ready]}
+                await self._storage.call("extend", args, *(encoded for _, encoded in ready))
+            if self._reply.unreported_text or not self._serial:
+                await self.flush()
+            await asyncio.sleep(_EVERY)

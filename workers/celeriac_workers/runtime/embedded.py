@@ -1,0 +1,63 @@
+"""A worker inside the calling process, for `app.local()` and tests."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from celery.app.trace import trace_task_ret
+from kombu.transport.virtual import Base64
+
+from celeriac_workers.loops import engine_loop
+from celeriac_workers.runtime.runner import Runner
+from celeriac_workers.runtime.service import Service
+
+_DRAIN = 5.0
+
+
+class EmbeddedWorker:
+    def __init__(self, service: Service, slots: int) -> None:
+        self._service, self._slots = service, slots
+        self._countdowns: dict[int, tuple[asyncio.TimerHandle, str, dict[str, Any]]] = {}
+
+    def start(self) -> None:
+        service = self._service
+        service.about = {"queues": self._queues(), **service.work.describe(self._queues())}
+        self._runner = engine_loop.wait(self._make_runner())
+
+    def stop(self) -> None:
+        """Let calls under way end, for a few seconds. Those that do not are handed back as lost."""
+        engine_loop.wait(self._stop())
+
+    def _queues(self) -> list[str]:
+        return [queue.name for queue in self._service.celery.conf.task_queues]
+
+    async def _make_runner(self) -> Runner:
+        return Runner(self._service, self._queues, self._slots, self._run_other_task)
+
+    async def _stop(self) -> None:
+        self._runner.close()
+        for lane in self._runner.lanes:
+            await lane.interrupt()
+        for timer, queue, message in self._countdowns.values():
+            timer.cancel()
+            self._runner.put_back(queue, message)
+        await asyncio.wait([drain := asyncio.ensure_future(self._runner.drain())], timeout=_DRAIN)
+        drain.cancel()
+
+    def _run_other_task(self, queue: str, message: dict[str, Any], done: Callable[[], None]) -> None:
+        headers = message["headers"]
+
+        def run() -> None:
+            request = headers | {"delivery_info": message["properties"]["delivery_info"]}
+            body, kind = Base64().decode(message["body"]), (message["content-type"], message["content-encoding"])
+            trace_task_ret(headers["task"], headers["id"], request, body, *kind, app=self._service.celery)
+
+        def start() -> None:
+            del self._countdowns[id(message)]
+            self._runner.threads.submit(run)
+
+        delay = datetime.fromisoformat(headers["eta"]).timestamp() - time.time() if headers.get("eta") else 0
+        self._countdowns[id(message)] = (asyncio.get_running_loop().call_later(max(delay, 0), start), queue, message)
+        done()

@@ -1,0 +1,88 @@
+"""Fetching from Redis queues: many messages at a time, and never more than there are free slots."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from redis.exceptions import ResponseError
+
+from celeriac_workers.engine.location import Location, ask
+from celeriac_workers.engine.store import OUTAGES
+from celeriac_workers.loops import spawn
+
+_BLOCK = 0.25
+_MOST_AT_ONCE = 256
+
+
+class Lane:
+    """A set of queues with its own slots. Turns have one and tools another."""
+
+    def __init__(
+        self, location: Location, queues: Callable[[], list[str]], slots: int, take: Callable[["Lane", str, bytes], None]
+    ) -> None:
+        self.slots, self.busy = slots, 0
+        self._location, self._queues, self._take = location, queues, take
+        self._freed = asyncio.Event()
+        self._open, self._client_id = True, 0
+        self._fetcher = spawn(self._fetch())
+
+    def occupy(self) -> None:
+        self.busy += 1
+
+    def free(self) -> None:
+        self.busy -= 1
+        self._freed.set()
+
+    def resize(self, slots: int) -> None:
+        self.slots = slots
+        self._freed.set()
+
+    def close(self) -> None:
+        self._open = False
+        self._freed.set()
+
+    async def interrupt(self) -> None:
+        """After `close`, end the wait for messages now. Where the ACL forbids that, it ends by itself."""
+        with contextlib.suppress(*OUTAGES):
+            connection = await self._location.connect()
+            try:
+                await ask(connection, "CLIENT", "UNBLOCK", self._client_id)
+            finally:
+                await connection.disconnect()
+
+    async def drained(self) -> None:
+        await asyncio.wait([self._fetcher])
+        while self.busy:
+            await self._wait_for_a_slot()
+
+    async def _wait_for_a_slot(self) -> None:
+        self._freed.clear()
+        await self._freed.wait()
+
+    async def _fetch(self) -> None:
+        while self._open:
+            with contextlib.suppress(*OUTAGES):
+                async with asyncio.timeout(5):
+                    connection = await self._location.connect()
+                try:
+                    with contextlib.suppress(ResponseError):
+                        self._client_id = await ask(connection, "CLIENT", "ID")
+                    turn = 0
+                    while self._open:
+                        room, queues = min(self.slots - self.busy, _MOST_AT_ONCE), self._queues()
+                        if room <= 0:
+                            await self._wait_for_a_slot()
+                            continue
+                        if not queues:
+                            await asyncio.sleep(_BLOCK)
+                            continue
+                        turn = (turn + 1) % len(queues)  # Each queue gets to be first.
+                        keys = queues[turn:] + queues[:turn]
+                        async with asyncio.timeout(10):
+                            popped = await ask(connection, "BLMPOP", _BLOCK, len(keys), *keys, "RIGHT", "COUNT", room)
+                        for message in popped[1] if popped else ():
+                            self.occupy()
+                            self._take(self, popped[0].decode(), message)
+                finally:
+                    await connection.disconnect(nowait=True)
+            await asyncio.sleep(0.1 * self._open)

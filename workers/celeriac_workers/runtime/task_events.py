@@ -1,0 +1,41 @@
+"""Celery's task events, for Flower, sent in batches."""
+
+import asyncio
+import os
+import time
+from typing import Any
+
+from celery.utils.time import utcoffset
+
+from celeriac_workers.engine.store import Store
+from celeriac_workers.runtime import wire
+
+_FLUSH_AFTER = 0.05
+_MOST_HELD = 30_000  # While Redis is away. Events are a view, and the run keeps the truth.
+
+
+class TaskEvents:
+    def __init__(self, celery: Any, store: Store, hostname: str) -> None:
+        self.enabled = bool(celery.conf.worker_send_task_events)
+        self._clock, self._store = celery.clock, store
+        self._exchange = celery.conf.event_exchange
+        self._common = {"hostname": hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
+        self._events: list[dict[str, Any]] = []
+        self._sending: asyncio.Future[Any] | None = None
+
+    def add(self, kind: str, task_id: str, **fields: Any) -> None:
+        if self.enabled and len(self._events) < _MOST_HELD:
+            if not self._events:
+                asyncio.get_running_loop().call_later(_FLUSH_AFTER, self.flush)
+            fields.update(self._common, type=kind, uuid=task_id, timestamp=time.time(), clock=self._clock.forward())
+            self._events.append(fields)
+
+    def flush(self) -> None:
+        if self._sending and not self._sending.done():
+            asyncio.get_running_loop().call_later(_FLUSH_AFTER, self.flush)
+        elif self._events:
+            events, self._events = self._events, []
+            headers = {"hostname": self._common["hostname"]}
+            message = wire.envelope(events, headers, self._exchange, "task.multi", delivery_mode=1)
+            channel = f"/{self._store.location.db}.{self._exchange}/task.multi"
+            self._sending = self._store.call("broadcast", {"channel": channel}, message, patient=True)

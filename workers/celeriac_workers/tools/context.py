@@ -1,0 +1,59 @@
+"""What a tool can know about the call that it serves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.text import repair, shorten
+
+Reporter = Callable[[Claim, str], None]
+
+
+def seconds(span: float | timedelta) -> float:
+    return span.total_seconds() if isinstance(span, timedelta) else span
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Returned by a tool whose outcome arrives later. See `Context.defer`."""
+
+    timeout: float | None
+
+
+class Context:
+    """Give a tool a parameter of this type. Celeriac fills it in, and Claude never sees it."""
+
+    def __init__(self, claim: Claim, report: Reporter) -> None:
+        self._claim, self._report = claim, report
+        self.run_id: str = claim.scope
+        self.call_id: str = claim.job
+        """The same on every attempt and unique to this call, so it serves as an idempotency key."""
+        self.attempt: int = claim.grant["attempt"]
+        """Counts from 1."""
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """What the caller passed as `context=`."""
+        return msgspec.json.decode(self._claim.shared or b"{}", type=dict[str, Any])
+
+    @property
+    def cancelled(self) -> bool:
+        """The call was cancelled or timed out, so its result will not be used."""
+        return self._claim.stopped
+
+    def wait_cancelled(self, timeout: float | None = None) -> bool:
+        """Sleep in a sync tool, but wake as soon as `cancelled` is true. Returns `cancelled`."""
+        return self._claim.wait_stopped(timeout)
+
+    def progress(self, message: str) -> None:
+        """Tell watchers how far the call has come. Claude does not see it."""
+        self._report(self._claim, shorten(repair(str(message)), 500))
+
+    def defer(self, timeout: float | timedelta | None = None) -> Any:
+        """Return this to give up the slot. The call waits for `run.complete(call_id, value)`."""
+        return Deferred(None if timeout is None else float(seconds(timeout)))

@@ -21,13 +21,13 @@ from celeriac.local.redis import FOLDER, private_redis, running_url
 from celeriac.registry import Registry
 from celeriac.runs import archive, prompts
 from celeriac.runs.gather import DEFAULT_RESULTS_BYTES
-from celeriac.runs.records import Budget, RunRecord, Status
+from celeriac.runs.records import Budget, RunRecord, read_status
 from celeriac.runs.run import Run
 from celeriac.runs.storage import SCRIPT, Storage
 from celeriac.runs.turn import Setup
 from celeriac_workers.engine.location import Location
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.embedded import EmbeddedWorker
+from celeriac_workers.runtime.embedded import embedded_worker
 from celeriac_workers.runtime.runner import DEFAULT_SLOTS
 from celeriac_workers.runtime.service import Service, Work
 from celeriac_workers.tools.context import seconds
@@ -73,9 +73,11 @@ class Celeriac:
         self.celery = self.service.celery
         # Acked late and named by the task's id, so a redelivered message starts one run.
         retrying = {"autoretry_for": (RedisUnavailable, RedisFull), "retry_backoff": True, "max_retries": None}
-        self._starter = self.celery.task(name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True, **retrying)(
-            lambda task, *args, **kwargs: self._start_from_task(task.request.id, *args, **kwargs)
-        )
+
+        def start(task: Any, *args: Any, **kwargs: Any) -> str:
+            return self._start_from_task(task.request.id, *args, **kwargs)
+
+        self._starter = self.celery.task(name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True, **retrying)(start)
 
     if not TYPE_CHECKING:
 
@@ -170,7 +172,7 @@ class Celeriac:
 
     def runs(self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0) -> list[Run[Any]]:
         """Those that need a person first, then the newest."""
-        records, _ = engine_loop.wait(self.storage.listing(agent, status and _status(status), offset, limit))
+        records, _ = engine_loop.wait(self.storage.listing(agent, status and read_status(status), offset, limit))
         return [self._handle(record) for record in records]
 
     def import_run(self, exported: str) -> Run[Any]:
@@ -181,19 +183,15 @@ class Celeriac:
         """Delete ended runs, with their sub-agents. Returns how many."""
         if older_than is None and status is None:
             raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
-        return engine_loop.wait(archive.prune(self.storage, seconds(older_than or 0), _status(status) if status else None))
+        return engine_loop.wait(archive.prune(self.storage, seconds(older_than or 0), read_status(status) if status else None))
 
     @contextlib.contextmanager
     def local(self, *, slots: int = DEFAULT_SLOTS, folder: str | os.PathLike[str] = FOLDER) -> Iterator["Celeriac"]:
         """Run a worker inside this process and, unless there is a URL, a private Redis in `folder`."""
-        url = None if self.service.attached else self._given_url()
-        with contextlib.nullcontext(url) if url else private_redis(Path(folder)) as url, self.connected_to(url):
-            worker = EmbeddedWorker(self.service, slots)
-            worker.start()
-            try:
-                yield self
-            finally:
-                worker.stop()
+        url = None if self.service.attached else self.given_url()
+        redis = contextlib.nullcontext(url) if url else private_redis(Path(folder))
+        with redis as url, self.connected_to(url), embedded_worker(self.service, slots):
+            yield self
 
     @contextlib.contextmanager
     def connected_to(self, url: str | None) -> Iterator[None]:
@@ -224,13 +222,14 @@ class Celeriac:
         agent = self.registry.agents.get(record.agent)
         return Run(lambda: self.service.node, record.id, record.agent, agent.definition.setup.output if agent else None)
 
-    def _given_url(self) -> str | None:
+    def given_url(self) -> str | None:
+        """None if the app would use a private Redis."""
         url = self._local_url or self._url or os.environ.get("CELERIAC_URL")
         broker = self.celery.conf.broker_url if not url and self.service.attached else None
         return broker if isinstance(broker, str) and broker.startswith(("redis://", "rediss://")) else url
 
     def _locate(self) -> Location:
-        if url := self._given_url() or running_url(Path(FOLDER)):
+        if url := self.given_url() or running_url(Path(FOLDER)):
             return Location(url)
         raise ConfigError(
             "No Redis is set. Set CELERIAC_URL or pass url=; or, for a private one, run `celeriac dev` "
@@ -241,10 +240,3 @@ class Celeriac:
         texts = [r if isinstance(r, str) else prompts.encode_value(r, "The result")[0].decode() for r in earlier if r is not None]
         data = msgspec.json.decode(context) if context else None
         return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id
-
-
-def _status(text: str) -> Status:
-    try:
-        return Status(text.strip().lower().replace("canceled", "cancelled"))
-    except ValueError:
-        raise InvalidInput(f"{text!r} is no status. Use one of: {', '.join(Status)}.") from None

@@ -24,6 +24,13 @@ class Status(enum.StrEnum):
         return self in (Status.RUNNING, Status.WAITING)
 
 
+def read_status(text: str) -> Status:
+    try:
+        return Status(text.strip().lower().replace("canceled", "cancelled"))
+    except ValueError:
+        raise InvalidInput(f"{text!r} is no status. Use one of: {', '.join(Status)}.") from None
+
+
 @dataclass(frozen=True)
 class Budget:
     """Limits for a run and its sub-agents together. None keeps the default; `math.inf` lifts it."""
@@ -122,6 +129,8 @@ class JobRecord(Struct, kw_only=True):
     created: int
     sent: int | None = None
     started: int | None = None
+    left: int | None = None
+    """When it gave up its slot, if its outcome came later."""
     ended: int | None = None
     due: int | None = None
     progress: str | None = None

@@ -1,8 +1,9 @@
 """A worker inside the calling process, for `app.local()` and tests."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -10,13 +11,28 @@ from celery.app.trace import trace_task_ret
 from kombu.transport.virtual import Base64
 
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.runner import Runner
+from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
+from celeriac_workers.runtime.lifecycle import check_redis
+from celeriac_workers.telemetry import log
 from celeriac_workers.runtime.service import Service
 
 _DRAIN = 5.0
 
 
-class EmbeddedWorker:
+@contextlib.contextmanager
+def embedded_worker(service: Service, slots: int = DEFAULT_SLOTS) -> Iterator[None]:
+    """On leaving, calls under way get a few seconds to end. Those that do not are handed back as lost."""
+    if warning := engine_loop.wait(check_redis(service)).warning():
+        log.warning("%s", warning)
+    worker = _Worker(service, slots)
+    worker.start()
+    try:
+        yield
+    finally:
+        engine_loop.wait(worker.stop())
+
+
+class _Worker:
     def __init__(self, service: Service, slots: int) -> None:
         self._service, self._slots = service, slots
         self._countdowns: dict[int, tuple[asyncio.TimerHandle, str, dict[str, Any]]] = {}
@@ -26,17 +42,13 @@ class EmbeddedWorker:
         service.about = {"queues": self._queues(), **service.work.describe(self._queues())}
         self._runner = engine_loop.wait(self._make_runner())
 
-    def stop(self) -> None:
-        """Let calls under way end, for a few seconds. Those that do not are handed back as lost."""
-        engine_loop.wait(self._stop())
-
     def _queues(self) -> list[str]:
         return [queue.name for queue in self._service.celery.conf.task_queues]
 
     async def _make_runner(self) -> Runner:
         return Runner(self._service, self._queues, self._slots, self._run_other_task)
 
-    async def _stop(self) -> None:
+    async def stop(self) -> None:
         self._runner.close()
         for lane in self._runner.lanes:
             await lane.interrupt()

@@ -9,7 +9,7 @@ from celery.worker import state as worker_state
 
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.runtime import lifecycle
-from celeriac_workers.runtime.runner import Runner
+from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
 
 
 class Pool(BasePool):
@@ -93,3 +93,7 @@ class Pool(BasePool):
         cold = worker_state.should_terminate is not None and worker_state.should_terminate is not False
         if self._runner and not cold:
             engine_loop.wait(self._runner.drain())
+
+
+def use_our_pool(celery: Any) -> None:
+    celery.conf.update(worker_pool=f"{__name__}:Pool", worker_concurrency=DEFAULT_SLOTS)

@@ -51,6 +51,7 @@ function jobs.move(job, state, why)
   if job.permit and not (state == 'queued' or state == 'running' or why == 'window') then
     limits.return_permit(job)
   end
+  if job.state == 'running' and state ~= 'done' then job.left = now elseif state == 'running' then job.left = nil end
   save(job).state, job.why, job.due, job.token, job.note = state, why, nil, nil, nil
   jobs.mark(job, state == 'waiting' or why == 'key', why == 'approval' or why == 'lost')
   hooks.moved(job)

@@ -87,3 +87,11 @@ end
 function ops.resend(args)
   resend(args.queue, now - UNCLAIMED)
 end
+
+-- What each live worker process says of itself.
+function ops.fleet()
+  for _, id in ipairs(call('HKEYS', prefix .. 'holders')) do
+    local holder = holders.get(id)
+    if holder.about and connected(id) and now - holder.beat < SILENCE then attach(cjson.encode(holder.about)) end
+  end
+end

@@ -1,0 +1,73 @@
+"""What `celeriac doctor` looks at. Each finding that is not well names its remedy."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from celeriac.app import Celeriac
+from celeriac.errors import CeleriacError
+from celeriac.views.fleet import Worker, queue_name, workers
+from celeriac_workers.engine.server import Server
+from celeriac_workers.runtime.lifecycle import check_redis, unusable_settings
+
+_NEARLY_FULL = 0.8
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    text: str
+
+
+async def examine(app: Celeriac) -> list[Finding]:
+    try:
+        findings = list(_redis(await check_redis(app.service), str(app.service.locate())))
+        fleet, used = await asyncio.gather(workers(app.storage), app.storage.names(("HKEYS", "queues")))
+    except CeleriacError as error:
+        return [Finding("problem", str(error))]
+    if problem := unusable_settings(app.celery.conf):
+        findings.append(Finding("problem", problem))
+    return [*findings, *_queues(app, fleet, used), *_key(fleet)]
+
+
+def _redis(server: Server, address: str) -> Iterator[Finding]:
+    info = server.info
+    yield Finding("ok", f"Redis {info.get('redis_version', '')} answers at {address}.")
+    warning = server.warning()
+    yield Finding("warning", warning) if warning else Finding("ok", "It writes every change to disk.")
+    if info:
+        yield Finding("ok", f"Its eviction policy, {info['maxmemory_policy']}, deletes no runs.")
+        used, most = int(info["used_memory"]), int(info["maxmemory"])
+        memory = f"It uses {used / 1e6:.0f} MB" + (f" of {most / 1e6:.0f} MB." if most else ", with no limit.")
+        if most and used > most * _NEARLY_FULL:
+            yield Finding("problem" if used >= most else "warning", f"{memory} Run `celeriac prune`, or raise `maxmemory`.")
+        else:
+            yield Finding("ok", memory)
+
+
+def _queues(app: Celeriac, fleet: list[Worker], used: list[str]) -> Iterator[Finding]:
+    """Without -A, only the queues that runs have used are known."""
+    registry = app.registry
+    needs: dict[str, list[str]] = {queue: [] for queue in used}
+    if registry.agents:
+        needs = {app.service.turn_queue: list(registry.agents)}
+        for tool in registry.toolbox.tools.values():
+            needs.setdefault(registry.queue_for(tool.options.queue or ""), []).append(tool.name)
+    if not (fleet or needs):
+        yield Finding("problem", "No worker is running. Start one: celeriac worker -A module:app")
+    for queue, names in needs.items():
+        name, serving = queue_name(app.storage, queue), [worker for worker in fleet if queue in worker.queues]
+        if serving:
+            yield Finding("ok", f"Queue {name} is served by {', '.join(worker.worker for worker in serving)}.")
+        else:
+            yield Finding("problem", f"Queue {name} has no worker. Start one: celeriac worker -A module:app -Q {name}")
+        for worker in serving:
+            if lacks := sorted(set(names) - {*worker.tools, *worker.agents}):
+                yield Finding("problem", f"{worker.worker} serves {name} but lacks {', '.join(lacks)}. Restart it on the current code.")
+
+
+def _key(fleet: list[Worker]) -> Iterator[Finding]:
+    for worker in fleet:
+        if worker.has_key:
+            yield Finding("ok", f"{worker.worker} takes turns, and has credentials for the API.")
+        elif worker.has_key is False:
+            yield Finding("problem", f"{worker.worker} takes turns, but has no key. Set ANTHROPIC_API_KEY there.")

@@ -1,0 +1,93 @@
+"""Tables and the timeline, for a terminal or a pipe."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from celeriac.runs.records import JobRecord, moment
+from celeriac.views.conversation import Page
+from celeriac.views.format import duration, most_telling, outcome, printable, spent, took
+from celeriac.views.timeline import Timeline
+from celeriac_workers.text import shorten
+
+_CALLS_SHOWN = 20
+_MARKS = {"model": ("▓", "magenta"), "tool": ("█", "green"), "failed": ("x", "red"), "queued": ("·", "yellow")}
+
+
+def _console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+
+
+def say(text: str = "", style: str = "") -> None:
+    _console().print(printable(text), style=style, soft_wrap=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Only the last column is cut to fit."""
+    cells = [[" ".join(printable(str(cell)).split()) for cell in row] for row in rows]
+    table, console = Table(box=None, pad_edge=False), _console()
+    widths = [max(map(len, column)) for column in zip(headers, *cells, strict=True)]
+    widths[-1] = max(min(widths[-1], console.width - sum(widths[:-1]) - 2 * len(widths)), 1)
+    for header, width in zip(headers, widths, strict=True):
+        table.add_column(header, no_wrap=True, width=width)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    console.print(table)
+
+
+def print_run(page: Page) -> None:
+    run = page.run
+    say(f"{run.id}  {run.agent}  {run.status}", "bold")
+    say(f"Started {moment(run.created):%Y-%m-%d %H:%M:%S} UTC; {run.turn} turns; {spent(run.usage)}")
+    for reason in page.why:
+        say(reason, "yellow")
+    for turn in page.turns:
+        if turn.asked:
+            say(f"\n> {turn.asked}", "bold")
+        say(f"\nTurn {turn.number}: {spent(turn.job.usage) if turn.job.usage else ''}", "dim")
+        if turn.said:
+            say(turn.said)
+        _print_calls(turn.calls)
+    if page.unanswered:
+        say(f"\n> {page.unanswered}", "bold")
+    _print_timeline(page.timeline)
+
+
+def print_work(page: Page) -> None:
+    say()
+    _print_calls([call for turn in page.turns for call in turn.calls])
+    _print_timeline(page.timeline)
+
+
+def _print_calls(calls: list[JobRecord]) -> None:
+    def row(job: JobRecord) -> list[object]:
+        started = f"{moment(job.started):%H:%M:%S.%f}"[:-3] if job.started else ""
+        return [job.id, outcome(job), job.worker or "", started, took(job), f"{job.name}({job.summary})"]
+
+    if calls:
+        shown = calls if len(calls) <= _CALLS_SHOWN else most_telling(calls)[:_CALLS_SHOWN]
+        print_table(["Call", "Outcome", "Worker", "Start (UTC)", "Took", "Tool"], map(row, shown))
+    if len(calls) > _CALLS_SHOWN:
+        say(f"and {len(calls) - _CALLS_SHOWN:,} more; --json lists all", "dim")
+
+
+def _print_timeline(timeline: Timeline) -> None:
+    if not timeline.lanes:
+        return
+    console = _console()
+    label = min(max(map(len, timeline.lanes)), 30)
+    width = max(min(console.width, 100) - label - 3, 10)
+    say()
+    for worker, rows in timeline.lanes.items():
+        for number, row in enumerate(rows):
+            cells = [(" ", "")] * width
+            for bar in row:
+                queued, start, end = (min(t * width // timeline.length, width - 1) for t in (bar.queued, bar.start, bar.end))
+                cells[queued : end + 1] = [_MARKS["queued"]] * (start - queued) + [_MARKS[bar.kind]] * (end + 1 - start)
+            name = "" if number else shorten(printable(worker), label)
+            console.print(Text.assemble(f"{name:{label}} |", *cells, "|"))
+    legend = [part for kind, mark in _MARKS.items() for part in (mark, f" {kind}  ")]
+    console.print(Text.assemble(" " * (label + 2), *legend, f"over {duration(timeline.length)}"))

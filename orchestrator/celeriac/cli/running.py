@@ -1,0 +1,108 @@
+"""Commands that follow a run: demo, run, watch."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import IO, TYPE_CHECKING
+
+import click
+
+from celeriac.cli.target import Target, as_json, find_run, targeted
+from celeriac.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from celeriac.app import Celeriac
+
+from_file = click.option("-f", "--file", type=click.File("rb"), help="Read the text from this file.")
+
+
+def read_text(given: str | None, file: IO[bytes] | None) -> str:
+    """From the argument, the file or stdin."""
+    if given not in (None, "-") and file:
+        raise click.UsageError("Give the text or --file, not both.")
+    if given is not None and given != "-":
+        return given
+    if given is None and not file and sys.stdin.isatty():
+        raise click.UsageError("Give the text as an argument, with --file, or on stdin.")
+    return decode(file or sys.stdin.buffer).replace("\r\n", "\n")
+
+
+def decode(file: IO[bytes]) -> str:
+    try:
+        return file.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+@contextlib.contextmanager
+def _served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
+    """The app, and whether this process is its only worker: on a private Redis that has no other."""
+    from celeriac.views.fleet import workers
+    from celeriac_workers.loops import engine_loop
+    from celeriac_workers.runtime.embedded import embedded_worker
+
+    private = not target.app.given_url()
+    with target.opened(create) as app:
+        alone = bool(private and target.spec) and not engine_loop.wait(workers(app.storage))
+        with embedded_worker(app.service) if alone else contextlib.nullcontext():
+            yield app, alone
+
+
+@click.command()
+@click.argument("agent")
+@click.argument("prompt", required=False)
+@from_file
+@click.option("--id", "run_id", help="The run's id. The same id twice starts one run.")
+@click.option("--context", help="A JSON object for tools, which Claude does not see.")
+@click.option("-d", "--detach", is_flag=True, help="Print the run's id and leave.")
+@as_json
+@targeted
+def run(
+    target: Target, agent: str, prompt: str | None, file: IO[bytes] | None, run_id: str | None, context: str | None, detach: bool, as_json: bool
+) -> None:
+    """Start a run and follow it.
+
+    Exits with 0 when it is done, 1 when failed, 3 when paused and 4 when cancelled.
+    """
+    agents = target.required().registry.agents
+    if agent not in agents:
+        raise click.UsageError(f"There is no agent {agent!r}. The app has: {', '.join(agents) or 'none'}.")
+    try:
+        data = json.loads(context) if context else None
+    except ValueError as error:
+        raise click.UsageError(f'--context is not JSON ({error}). Write it as \'{{"user": 7}}\'.') from None
+    text = read_text(prompt, file)
+    if detach:
+        with target.opened(create=True):
+            started = agents[agent].start(text, id=run_id, context=data)
+        return click.echo(json.dumps({"id": started.id}) if as_json else started.id)
+    from celeriac.cli.live import follow
+
+    with _served(target, create=True) as (_, alone):
+        code = follow(target, agents[agent].start(text, id=run_id, context=data), as_json, alone)
+    sys.exit(code)
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@as_json
+@targeted
+def watch(target: Target, run_id: str, as_json: bool) -> None:
+    """Follow a run from its start. Exits as `run` does."""
+    from celeriac.cli.live import follow
+
+    with _served(target, create=False) as (app, alone):
+        code = follow(target, find_run(app, run_id), as_json, alone)
+    sys.exit(code)
+
+
+@click.command()
+def demo() -> None:
+    """Set two reminders with one batch, on two workers."""
+    from celeriac.cli.tour import tour
+
+    sys.exit(tour())
+
+
+COMMANDS = [demo, run, watch]

@@ -1,0 +1,79 @@
+"""Commands that serve: worker, flower, dev."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import click
+
+from celeriac.cli.processes import children, end_with_parent
+from celeriac.cli.target import Target, targeted
+
+_PASS_ON = {"ignore_unknown_options": True}
+
+
+@click.command(context_settings=_PASS_ON)
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+@targeted
+def worker(target: Target, flags: tuple[str, ...]) -> None:
+    """Serve turns and tools.
+
+    FLAGS are those of `celery worker`, such as -c, -Q, -P and -l. Without -P, -c counts tool slots
+    (100 by default), and turns have their own. Without -Q, it serves `turns`, `tools`, and every
+    queue that a tool names.
+    """
+    from celery import maybe_patch_concurrency
+
+    maybe_patch_concurrency(["worker", *flags])  # gevent must patch before the app is imported.
+    end_with_parent()
+    app = target.required()
+    app.service.locate()
+    defaults = []
+    if not app.service.attached:
+        from celeriac_workers.runtime.pool import use_our_pool
+
+        # Several workers on one machine need names of their own, and none needs to hear the others.
+        defaults = ["-n", f"celeriac-{os.getpid()}@%h", "--without-gossip", "--without-mingle"]
+        if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
+            use_our_pool(app.celery)
+    app.celery.worker_main(["worker", *defaults, *flags])
+
+
+@click.command(context_settings=_PASS_ON)
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+@targeted
+def flower(target: Target, flags: tuple[str, ...]) -> None:
+    """Start Flower, with a tab for runs.
+
+    FLAGS are Flower's, such as --port=5555 and --basic-auth=user:password.
+    """
+    from celeriac.web.server import serve
+
+    end_with_parent()
+    serve(target.app, flags)
+
+
+@click.command()
+@click.option("--port", default=5555, show_default=True, help="Flower's port.")
+@targeted
+def dev(target: Target, port: int) -> None:
+    """Run Redis, Flower and a worker that reloads when code changes."""
+    import watchfiles
+
+    from celeriac.local.redis import FOLDER, private_redis
+
+    url = target.required().given_url()
+    redis = contextlib.nullcontext(url) if url else private_redis(Path(FOLDER))
+    with redis as url, children() as started, contextlib.suppress(KeyboardInterrupt):
+        env = {"CELERIAC_URL": url, "CELERIAC_APP": str(target.spec)}
+        started.start("flower", f"--port={port}", env=env)
+        serving = started.start("worker", env=env)
+        click.echo(f"Start a run from this folder: {target.command('run', 'AGENT', 'your prompt')}")
+        for _ in watchfiles.watch(".", watch_filter=watchfiles.PythonFilter(), debounce=300):
+            click.echo("Code changed. The old worker ends its calls while a new one starts.")
+            serving.terminate()
+            serving = started.start("worker", env=env)
+
+
+COMMANDS = [worker, flower, dev]

@@ -1,0 +1,126 @@
+"""Commands that change a run: send, approve, deny, complete, cancel, resume, fork."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+from celeriac.cli.running import from_file, read_text
+from celeriac.cli.target import Target, find_run, one_of, targeted
+from celeriac.errors import NotFound
+
+if TYPE_CHECKING:
+    from celeriac.runs.run import Run
+
+_run = click.argument("run_id", metavar="RUN")
+_call = click.argument("call_id", metavar="[CALL]", required=False)
+_by = click.option("--by", help="Who decides. Defaults to your user name.")
+
+
+@contextlib.contextmanager
+def _changing(target: Target, run_id: str) -> Iterator["Run[Any]"]:
+    with target.opened() as app:
+        run = find_run(app, run_id)
+        yield run
+        click.echo(f"Run {run.id} is {run.status}.")
+
+
+def _pending_call(run: "Run[Any]", given: str | None) -> str:
+    """The call may be left out when only one is pending."""
+    matches = [call.id for call in run.pending() if call.id.startswith(given or "")]
+    if not (given or matches):
+        raise NotFound(f"Run {run.id} has no call that waits for a person.")
+    return one_of(given or "", matches, "pending calls")
+
+
+@click.command()
+@_run
+@click.argument("text", required=False)
+@from_file
+@targeted
+def send(target: Target, run_id: str, text: str | None, file: IO[bytes] | None) -> None:
+    """Send a message. A run that has ended goes on."""
+    with _changing(target, run_id) as run:
+        run.send(read_text(text, file))
+
+
+@click.command()
+@_run
+@_call
+@_by
+@targeted
+def approve(target: Target, run_id: str, call_id: str | None, by: str | None) -> None:
+    """Let a call run that needs approval, or whose outcome is unknown."""
+    with _changing(target, run_id) as run:
+        run.approve(_pending_call(run, call_id), by=by)
+
+
+@click.command()
+@_run
+@_call
+@click.option("--reason", help="Claude sees it.")
+@_by
+@targeted
+def deny(target: Target, run_id: str, call_id: str | None, reason: str | None, by: str | None) -> None:
+    """Refuse a call that waits for a person."""
+    with _changing(target, run_id) as run:
+        run.deny(_pending_call(run, call_id), reason, by=by)
+
+
+@click.command()
+@_run
+@click.argument("call_id", metavar="CALL")
+@click.argument("value", required=False)
+@from_file
+@click.option("--json", "is_json", is_flag=True, help="The value is JSON, and not text.")
+@_by
+@targeted
+def complete(target: Target, run_id: str, call_id: str, value: str | None, file: IO[bytes] | None, is_json: bool, by: str | None) -> None:
+    """Supply the outcome of a call that is deferred, lost or asleep."""
+    text = read_text(value, file)
+    try:
+        outcome = json.loads(text) if is_json else text
+    except ValueError as error:
+        raise click.UsageError(f"The value is not JSON ({error}). Leave out --json to send it as text.") from None
+    with _changing(target, run_id) as run:
+        run.complete(_pending_call(run, call_id), outcome, by=by)
+
+
+@click.command()
+@_run
+@_call
+@targeted
+def cancel(target: Target, run_id: str, call_id: str | None) -> None:
+    """Cancel a run with its sub-agents, or one call."""
+    with _changing(target, run_id) as run:
+        run.cancel(call_id)
+
+
+@click.command()
+@_run
+@click.option("--usd", type=float, help="A new budget in dollars, for the whole run.")
+@click.option("--tokens", type=float, help="A new budget in tokens.")
+@click.option("--turns", type=float, help="A new budget in turns.")
+@targeted
+def resume(target: Target, run_id: str, **limits: float | None) -> None:
+    """Continue a paused or failed run."""
+    from celeriac.runs.records import Budget
+
+    with _changing(target, run_id) as run:
+        run.resume(Budget(**limits))
+
+
+@click.command()
+@_run
+@click.option("--turn", type=int, help="Keep this many replies. Defaults to all.")
+@click.option("--prompt", help="A message to go on with.")
+@targeted
+def fork(target: Target, run_id: str, turn: int | None, prompt: str | None) -> None:
+    """Copy a run up to a turn, go on from there, and print the new id."""
+    with target.opened() as app:
+        click.echo(find_run(app, run_id).fork(turn, prompt=prompt).id)
+
+
+COMMANDS = [send, approve, deny, complete, cancel, resume, fork]

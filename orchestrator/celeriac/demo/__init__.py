@@ -1,0 +1,1 @@
+"""The demo: an agent that sets reminders, with three real tools."""

@@ -1,0 +1,81 @@
+"""An app under test: on a local Redis, with a worker and the scripted model."""
+
+import contextlib
+import os
+import signal
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from celeriac.app import Celeriac
+from celeriac.runs import control
+from celeriac.runs.records import Call
+from celeriac.runs.run import Run
+from celeriac.testing.script import Script
+from celeriac.testing.server import ScriptedClaude
+from celeriac_workers.loops import engine_loop
+from celeriac_workers.runtime.embedded import embedded_worker
+
+T = TypeVar("T")
+
+
+def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 30) -> T:
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {timeout} s for {what}.")
+        time.sleep(0.01)
+    return found
+
+
+class Harness(contextlib.ExitStack):
+    """With `killable`, the worker is a forked process; otherwise tools run in this one."""
+
+    def __init__(self, app: Celeriac, script: Script, redis_url: str, killable: bool = False) -> None:
+        super().__init__()
+        self.app, self._pid = app, 0
+        self.claude = self.enter_context(ScriptedClaude(script))
+        self.callback(setattr, app.registry, "client", app.registry.client)
+        app.registry.client = self.claude.client
+        self.enter_context(app.connected_to(redis_url))
+        if killable:
+            self._fork_worker()
+            self.callback(self._kill)
+        else:
+            self.enter_context(embedded_worker(app.service))
+
+    def pending(self, run: Run[Any]) -> list[Call]:
+        """Wait until the run can go no further without a person, and return the calls that need one."""
+        return wait_until(lambda: run.pending() if run.status == "waiting" else None, "a pending call")
+
+    def skip_sleep(self, run: Run[Any]) -> None:
+        """Wait until the run or a sub-agent sleeps, and wake it."""
+        asleep = wait_until(lambda: engine_loop.wait(control.pending(self.app.storage, run.id, ("sleep",))), "a sleep")
+        for call in asleep:
+            run.complete(call.id, "The wait is over.", by="test")
+
+    def kill_worker(self, when: Callable[[], object] = lambda: True) -> None:
+        """Wait for `when`, kill the worker with SIGKILL, and start another."""
+        if not self._pid:
+            raise RuntimeError("This worker runs inside the test. Ask for one with killable=True.")
+        wait_until(when, "the moment to kill the worker")
+        self._kill()
+        self._fork_worker()
+
+    def _fork_worker(self) -> None:
+        parent = os.getpid()
+        self.app.registry.describe_worker([self.app.service.turn_queue])  # Imports the SDK once, before forks.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self._pid = os.fork()  # A fork has the test's own functions and patches.
+        if not self._pid:
+            try:
+                with embedded_worker(self.app.service):
+                    while os.getppid() == parent:
+                        time.sleep(0.2)
+            finally:
+                os._exit(1)
+
+    def _kill(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)

@@ -1,0 +1,80 @@
+"""A page of a run's turns: what was said, what was called, and what it cost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from celeriac import events
+from celeriac.runs.records import JobRecord, RunRecord
+from celeriac.runs.storage import Storage
+from celeriac.views.fleet import why_waiting
+from celeriac.views.timeline import Timeline, timeline
+
+TURNS_PER_PAGE = 20
+
+
+@dataclass
+class Turn:
+    number: int
+    asked: str
+    """What a person wrote before it."""
+    said: str
+    job: JobRecord
+    calls: list[JobRecord]
+
+
+@dataclass
+class Page:
+    run: RunRecord
+    why: list[str]
+    turns: list[Turn]
+    unanswered: str
+    """What a person wrote that no stored reply follows yet."""
+    timeline: Timeline
+    now: int
+
+
+async def load(storage: Storage, run_id: str, last: int | None = None) -> Page:
+    """The turns up to `last`, or the newest."""
+    run = await storage.run(run_id)
+    last = run.turn if last is None else max(min(last, run.turn), 0)
+    first = max(last - TURNS_PER_PAGE, 0)
+    rounds = await storage.rounds(await storage.round_ids(run_id, first, last))
+    newest, start = last == run.turn, rounds[0][0].reply_at
+    stored, inbox = await storage.read(
+        ("LRANGE", f"log:{run_id}", start, -1 if newest else rounds[-1][0].reply_at), ("LRANGE", f"inbox:{run_id}", 0, -1)
+    )
+    log = [msgspec.json.decode(message) for message in stored]
+
+    def text(role: str, begin: int, end: int) -> str:
+        return _text([block for m in log[begin - start : end - start] if m["role"] == role for block in m["content"]])
+
+    ends = [record.reply_at for record, _, _ in rounds[1:]] + [start + len(log)]
+    turns = [
+        Turn(first + at, text("user", rounds[at - 1][0].reply_at, record.reply_at), text("assistant", record.reply_at, ends[at]), rounds[at - 1][2], calls)
+        for at, (record, calls, _) in enumerate(rounds)
+        if at
+    ]
+    unread = [text("user", rounds[-1][0].reply_at, ends[-1]), *(_text(msgspec.json.decode(sent)) for sent in inbox)]
+    jobs = [job for turn in turns for job in (turn.job, *turn.calls)] + [rounds[-1][2]] * newest
+    now = storage.now
+    unanswered = "\n\n".join(filter(None, unread)) if newest else ""
+    return Page(run, await why_waiting(storage, run), turns, unanswered, timeline(jobs, now), now)
+
+
+async def streaming_text(storage: Storage, run_id: str) -> str:
+    """The end of the reply that is being written."""
+    [stored] = await storage.read(("LRANGE", f"events:{run_id}", -1000, -1))
+    pieces: list[str] = []
+    for event in (events.read(0, raw) for raw in stored):
+        if isinstance(event, events.Text):
+            pieces.append(event.text)
+        elif isinstance(event, events.Reply | events.Discarded):
+            pieces.clear()
+    return "".join(pieces)
+
+
+def _text(blocks: list[dict[str, Any]]) -> str:
+    silent = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+    return "\n".join(block.get("text") or f"[{block['type']}]" for block in blocks if block["type"] not in silent)

@@ -1,0 +1,44 @@
+"""Numbers and text as people read them."""
+
+import re
+
+from celeriac.runs.records import JobRecord, Usage
+
+# Control characters, and those that reorder the text around them.
+_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """So that a terminal shows an escape sequence instead of obeying it."""
+    return _HIDDEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def duration(milliseconds: float) -> str:
+    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
+        if milliseconds >= size:
+            return f"{milliseconds / size:.{int(milliseconds < 10 * size)}f} {unit}"
+    return f"{max(milliseconds, 0):.0f} ms"
+
+
+def cost(usage: Usage) -> str:
+    return "unpriced" if usage.unpriced else f"${usage.usd:.{2 if usage.usd >= 1 else 4}f}"
+
+
+def spent(usage: Usage) -> str:
+    cached = usage.cache_read_input_tokens / max(usage.prompt_tokens, 1)
+    return f"{usage.prompt_tokens:,} tokens in ({cached:.0%} cached), {usage.output_tokens:,} out, {cost(usage)}"
+
+
+def outcome(job: JobRecord) -> str:
+    if job.state == "done":
+        return job.failure or "ok"
+    return "queued" if job.why == "window" else job.why or job.state
+
+
+def took(job: JobRecord) -> str:
+    return duration(job.ended - job.started) if job.started and job.ended else ""
+
+
+def most_telling(calls: list[JobRecord]) -> list[JobRecord]:
+    """Those that wait, fail or run come first; a round of thousands shows only its first few."""
+    return sorted(calls, key=lambda job: (job.state != "waiting", not job.failure, job.state != "running"))

@@ -1,0 +1,57 @@
+"""A lane per worker, with bars for model time, queue wait and tool time."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from celeriac.runs.records import JobRecord
+from celeriac_workers.engine.jobs import is_body
+
+_MOST_ROWS = 6
+
+
+@dataclass
+class Bar:
+    kind: Literal["model", "tool", "failed"]
+    label: str
+    queued: int
+    start: int
+    end: int
+    """Milliseconds from the timeline's start."""
+    count: int = 1
+    """Above one where calls overlap on a full lane, and are drawn as one."""
+
+
+@dataclass
+class Timeline:
+    length: int
+    lanes: dict[str, list[list[Bar]]]
+    """For each worker, rows of bars that do not overlap."""
+
+
+def timeline(jobs: Iterable[JobRecord], now: int) -> Timeline:
+    spans = []
+    for job in jobs:
+        end = now if job.state == "running" else job.left or job.ended
+        if job.worker and job.started and end:
+            spans.append((min(job.sent or job.started, job.started), job.started, end, job))
+    origin = min((span[0] for span in spans), default=0)
+    lanes: dict[str, list[list[Bar]]] = defaultdict(list)
+    for queued, start, end, job in sorted(spans, key=lambda span: span[:2]):
+        bar = Bar("failed" if job.failure else "tool", job.name, queued - origin, start - origin, end - origin)
+        if is_body(job.id):
+            bar.kind, bar.label = "model", "Claude"
+        _place(lanes[job.worker or ""], bar)
+    return Timeline(max((span[2] - origin for span in spans), default=0) or 1, dict(sorted(lanes.items())))
+
+
+def _place(rows: list[list[Bar]], bar: Bar) -> None:
+    if free := next((row for row in rows if row[-1].end <= bar.queued), None):
+        free.append(bar)
+    elif len(rows) < _MOST_ROWS:
+        rows.append([bar])
+    else:
+        last = min(rows, key=lambda row: row[-1].end)[-1]
+        last.end, last.count = max(last.end, bar.end), last.count + 1
+        last.kind = "failed" if bar.kind == "failed" else last.kind

@@ -84,7 +84,7 @@ class Store:
             try:
                 async with asyncio.timeout(timeout):
                     await self._send_batch()
-            except (*OUTAGES, ConfigError) as error:
+            except Exception as error:  # Whatever it is, the requests must not be left without a sender.
                 await self._disconnect()
                 if self._give_up_on_impatient(error) and not failures:
                     log.warning("Redis at %s is not taking writes (%r). Retrying.", self.location, error)

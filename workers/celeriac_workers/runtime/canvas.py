@@ -41,7 +41,7 @@ class RoundChord(chord):
 
     def members(self, round_id: str) -> Iterator[Any]:
         body = dict(self.body)
-        for member in self.tasks.tasks:
+        for member in self.tasks:
             index = int(member["kwargs"]["job"].rpartition("-")[2])
             member["options"].update(chord=body, group_id=round_id, group_index=index)
             yield member

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.fleet import Fleet
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _shared(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("shared")) as fleet:
+        fleet.add_workers(2)
+        yield fleet
+
+
+@pytest.fixture
+def fleet(_shared):
+    """Two workers that tests share, and must leave alive."""
+    _shared.claude.rejected.clear()
+    yield _shared
+    assert _shared.claude.rejected == []
+    assert not any("Traceback" in worker.log for worker in _shared.workers)
+
+
+@pytest.fixture
+def own(tmp_path):
+    """A Redis and a model of the test's own, with no worker yet."""
+    with Fleet(tmp_path) as fleet:
+        yield fleet
+        assert fleet.claude.rejected == []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed:
+        for fleet in (value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Fleet)):
+            report.sections += [(worker.name, worker.log[-3000:]) for worker in fleet.workers[-3:]]
+    return report

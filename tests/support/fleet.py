@@ -1,0 +1,129 @@
+"""Redis, the scripted model and worker processes, with the shop app as their client."""
+
+import contextlib
+import itertools
+import subprocess
+import sys
+
+from celeriac.testing import ScriptedClaude
+from celeriac.testing.harness import wait_until
+from celeriac.testing.script import pick
+from celeriac.views import fleet as views
+from celeriac_workers.loops import engine_loop
+from support import shop
+from support.servers import DURABLE, Process, RedisServer, clean_env
+
+PATIENCE = 60
+_serial = itertools.count()
+
+
+def unique(stem="t"):
+    return f"{stem}{next(_serial)}x"
+
+
+def outputs(transcript):
+    """A last reply that hands the batch's outputs to the test, through `result()`."""
+    return repr(transcript.outputs)
+
+
+class Fleet(contextlib.ExitStack):
+    def __init__(self, folder, redis_settings=DURABLE, redis=None, url=None, **claude_options):
+        super().__init__()
+        self.folder, self.scripts, self.workers = folder, {}, []
+        self.redis = redis or RedisServer(folder / "redis", *redis_settings)
+        self.callback(self.redis.kill)
+        self.url = url or self.redis.url
+        self.claude = self.enter_context(ScriptedClaude(self._reply, keep=5000, **claude_options))
+        self.shop = shop.make(url=self.url)
+        self.app = self.shop.app
+        self.callback(self.app.service.disconnect)
+        self.spec = "support.shop:app"
+        self.env = clean_env(CELERIAC_URL=self.url, LEDGER=str(folder), **self.claude.env)
+        (folder / "ledger").touch()
+
+    def _reply(self, transcript):
+        return pick(self.scripts[transcript.prompt], transcript)
+
+    def script(self, *replies):
+        """Returns the prompt that leads to these replies, or to this one function for every turn."""
+        prompt = unique("prompt ")
+        self.scripts[prompt] = replies[0] if len(replies) == 1 and callable(replies[0]) else replies
+        return prompt
+
+    def start(self, *replies, agent="clerk", **options):
+        prompt = self.script(*replies)
+        run = getattr(self.shop, agent).start(prompt, **options)
+        run.prompt = prompt
+        return run
+
+    def requests(self, run):
+        return [request for request in list(self.claude.requests) if request.prompt == run.prompt]
+
+    def answer(self, reply, **options):
+        """What Claude is sent in answer to this reply."""
+        return self.finish(self.start(reply, "Done.", **options))
+
+    def finish(self, run):
+        run.result(PATIENCE)
+        return self.requests(run)[-1]
+
+    def spawn(self, *command, env=None, cwd=None, name=None):
+        merged = {key: value for key, value in (self.env | (env or {})).items() if value is not None}
+        process = Process(command, self.folder / f"{name or unique('process')}.log", merged, cwd or self.folder)
+        self.callback(process.kill)
+        return process
+
+    def worker(self, *flags, stock=False, wait=True, env=None, runner=(), cwd=None):
+        name = unique("w")
+        command = ["celery", "-A", self.spec, "worker", "--without-mingle"] if stock else ["celeriac", "worker", "-A", self.spec]
+        worker = self.spawn(*runner, sys.executable, "-m", *command, "-n", f"{name}@test", "-l", "warning", *flags, env=env, cwd=cwd, name=name)
+        worker.name = f"{name}@test"
+        self.workers.append(worker)
+        return self.ready(worker) if wait else worker
+
+    def ready(self, worker, app=None):
+        storage = (app or self.app).storage
+        worker.wait_for(lambda: worker.name in [w.worker for w in engine_loop.wait(views.workers(storage))], "a worker")
+        return worker
+
+    def add_workers(self, count, *flags, **options):
+        return [self.ready(worker) for worker in [self.worker(*flags, wait=False, **options) for _ in range(count)]]
+
+    def restart_everything(self):
+        for worker in self.workers:
+            worker.kill()
+        self.redis.kill()
+        self.redis.start()
+        return self.worker()
+
+    def cli(self, *arguments, input=None, code=0):
+        command = [sys.executable, "-m", "celeriac", *map(str, arguments)]
+        env = self.env | {"CELERIAC_APP": self.spec}
+        done = subprocess.run(command, env=env, cwd=self.folder, input=input or b"", capture_output=True, timeout=PATIENCE)
+        assert done.returncode == code, done.stderr.decode()
+        return done.stdout.decode() if code == 0 else done.stdout.decode() + done.stderr.decode()
+
+    @property
+    def ledger(self):
+        return (self.folder / "ledger").read_text().splitlines()
+
+    def noted(self, *entries):
+        wait_until(lambda: set(entries) <= set(self.ledger), f"{entries} in the ledger", PATIENCE)
+
+    def open(self, gate):
+        (self.folder / f"gate-{gate}").touch()
+
+    def why(self, run):
+        return engine_loop.wait(views.why_waiting(self.app.storage, run.info()))
+
+
+def until(condition):
+    return wait_until(condition, "a condition", PATIENCE)
+
+
+def reaches(run, status):
+    until(lambda: run.status == status)
+
+
+def pending(run, count=1):
+    return until(lambda: len(calls := run.pending()) == count and calls)

@@ -1,0 +1,96 @@
+"""Real servers and worker processes for tests."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import redis
+
+from celeriac.local.binary import find_server
+from celeriac.testing.harness import wait_until
+
+TESTS = Path(__file__).parent.parent
+ROOT = TESTS.parent
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--save", "")
+
+
+def free_port():
+    """Below the range that the kernel hands to clients, and in a slice of this process's own."""
+    first = 12000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16 * 1000
+    while True:
+        free_port.count = getattr(free_port, "count", os.getpid()) + 1
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", first + free_port.count % 1000))
+            return probe.getsockname()[1]
+
+
+def listening(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+def clean_env(**extra):
+    """The environment of a child, with nothing that could lead it to a real service."""
+    ours = ("ANTHROPIC_", "CELERIAC_", "CELERY_", "FLOWER_", "DJANGO_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    path = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
+    nowhere = {"ANTHROPIC_BASE_URL": "http://127.0.0.1:1", "ANTHROPIC_CONFIG_DIR": os.devnull}
+    return env | nowhere | {"PYTHONPATH": str(TESTS), "PATH": path, "PYTHONUNBUFFERED": "1"} | extra
+
+
+class Process:
+    """A process group with a log."""
+
+    def __init__(self, command, log, env=None, cwd=None):
+        self.log_path = Path(log)
+        with open(log, "ab") as output:
+            self.popen = subprocess.Popen(
+                [str(part) for part in command], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd, start_new_session=True
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    @property
+    def alive(self):
+        return self.popen.poll() is None
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.popen.wait()
+
+    def wait_for(self, condition, what, timeout=60):
+        def check():
+            assert self.alive, f"It ended while waiting for {what}:\n{self.log}"
+            return condition()
+
+        return wait_until(check, what, timeout)
+
+
+class RedisServer:
+    def __init__(self, folder, *settings, host="127.0.0.1", runner=()):
+        self.folder, self.host, self.port = Path(folder), host, free_port()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._command = [*runner, find_server(), "--port", self.port, "--bind", host, "--dir", folder, *settings]
+        self.url = f"redis://{host}:{self.port}/0"
+        self.client = redis.Redis(host, self.port)
+        self.start()
+
+    def start(self):
+        log = self.folder / "redis.log"
+        log.write_text("")
+        self.process = Process(self._command, log)
+        self.process.wait_for(lambda: "Ready to accept" in self.process.log, "Redis")
+
+    def kill(self):
+        self.process.kill()

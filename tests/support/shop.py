@@ -150,7 +150,7 @@ def make(name="shop", url=None, **options):
     if os.environ.get("SHOP_VERSION") == "2":
         app.tool(task, name="newer")
 
-    @app.celery.task(name="notice")
+    @app.celery.task(name="notice", shared=False)
     def notice(run_id, status):
         note(f"notice {run_id} {status}")
 

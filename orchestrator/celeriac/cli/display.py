@@ -9,7 +9,7 @@ from rich.text import Text
 
 from celeriac.runs.records import JobRecord, moment
 from celeriac.views.conversation import Page
-from celeriac.views.format import duration, most_telling, outcome, printable, spent, took
+from celeriac.views.format import duration, most_telling, outcome, printable, spent, took, when
 from celeriac.views.timeline import Timeline
 from celeriac_workers.text import shorten
 
@@ -41,7 +41,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def print_run(page: Page) -> None:
     run = page.run
     say(f"{run.id}  {run.agent}  {run.status}", "bold")
-    say(f"Started {moment(run.created):%Y-%m-%d %H:%M:%S} UTC; {run.turn} turns; {spent(run.usage)}")
+    say(f"Started {when(run.created)}; {run.turn} turns; {spent(run.usage)}")
     for reason in page.why:
         say(reason, "yellow")
     for turn in page.turns:

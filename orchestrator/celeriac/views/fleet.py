@@ -4,7 +4,8 @@ from collections import Counter
 
 import msgspec
 
-from celeriac.runs.records import JobRecord, RunRecord, moment
+from celeriac.runs.records import JobRecord, RunRecord
+from celeriac.views.format import when
 from celeriac.runs.storage import Storage
 
 _REASONS = {
@@ -52,7 +53,7 @@ async def why_waiting(storage: Storage, run: RunRecord) -> list[str]:
         if (job.state == "queued" or job.why == "window") and job.queue not in served:
             return f"no worker on queue {queue_name(storage, job.queue)}"
         if job.why == "sleep" and job.due:
-            return f"asleep until {moment(job.due):%Y-%m-%d %H:%M:%S} UTC"
+            return f"asleep until {when(job.due)}"
         return job.note if job.why == "timer" else _REASONS.get(job.why or "")
 
     counts = Counter((job.name, why) for job in [*calls, turn] if (why := reason(job)))

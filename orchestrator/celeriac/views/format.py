@@ -1,8 +1,9 @@
 """Numbers and text as people read them."""
 
 import re
+from collections import Counter
 
-from celeriac.runs.records import JobRecord, Usage
+from celeriac.runs.records import JobRecord, Usage, moment
 
 # Control characters, and those that reorder the text around them.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -42,3 +43,11 @@ def took(job: JobRecord) -> str:
 def most_telling(calls: list[JobRecord]) -> list[JobRecord]:
     """Those that wait, fail or run come first; a round of thousands shows only its first few."""
     return sorted(calls, key=lambda job: (job.state != "waiting", not job.failure, job.state != "running"))
+
+
+def tally(calls: list[JobRecord]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in Counter(map(outcome, calls)).most_common())
+
+
+def when(milliseconds: float) -> str:
+    return f"{moment(milliseconds):%Y-%m-%d %H:%M:%S} UTC"

@@ -15,6 +15,7 @@ from celeriac_workers.engine.jobs import Nudge, is_body
 NO_TIME_LIMIT = 30 * 24 * 3600
 """Celery has no way to lift a global limit for one message, so turns ask for a month."""
 _GRACE = 0.1  # Our own timer should fire first; Celery's limit then stops the code.
+_TO_UNWIND = 0.5  # Between the exception of the soft limit and the kill of the hard one.
 
 
 def turn_task(app_name: str) -> str:
@@ -60,7 +61,7 @@ def _signature(app: Any, task: str, nudge: Nudge) -> Any:
     if turn:
         options |= {"time_limit": NO_TIME_LIMIT, "soft_time_limit": NO_TIME_LIMIT}
     if nudge.timeout:
-        options |= {"time_limit": nudge.timeout + _GRACE, "soft_time_limit": NO_TIME_LIMIT}
+        options |= {"soft_time_limit": nudge.timeout + _GRACE, "time_limit": nudge.timeout + _GRACE + _TO_UNWIND}
     if nudge.soft_timeout:
         options["soft_time_limit"] = nudge.soft_timeout
     # Past `Signature.__new__` and `__init__`, which cost more than all the rest of a message.

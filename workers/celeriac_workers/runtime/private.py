@@ -60,6 +60,10 @@ class _Queues(Queues):
         super().deselect([self[name].name for name in exclude or ()])
 
 
+def direct_queue(name: str) -> Any:
+    return kombu.Queue(name, kombu.Exchange(name), routing_key=name)
+
+
 class PrivateCelery(Celery):
     def __init__(self, name: str, locate: Callable[[], Location]) -> None:
         queues = type("Queues", (_Queues,), {"prefix": f"{name}."})
@@ -67,7 +71,7 @@ class PrivateCelery(Celery):
         super().__init__(name, amqp=amqp, set_as_current=False)
         self._locate = locate
         self.conf.update(
-            task_queues=[kombu.Queue(f"{name}.{queue}") for queue in ("turns", "tools")],
+            task_queues=[direct_queue(f"{name}.{queue}") for queue in ("turns", "tools")],
             task_default_queue=f"{name}.tools",
             task_ignore_result=True,
             worker_prefetch_multiplier=1,

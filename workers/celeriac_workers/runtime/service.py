@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import kombu
-
 from celeriac_workers.engine.holder import Holder
 from celeriac_workers.engine.jobs import Claim, Verdict, is_body
 from celeriac_workers.engine.location import Location
@@ -13,7 +11,7 @@ from celeriac_workers.engine.script import Script
 from celeriac_workers.loops import PerProcess, engine_loop
 from celeriac_workers.runtime import canvas, lifecycle
 from celeriac_workers.runtime.node import Handler, Node
-from celeriac_workers.runtime.private import PrivateCelery
+from celeriac_workers.runtime.private import PrivateCelery, direct_queue
 from celeriac_workers.runtime.tasks import JobTask
 
 
@@ -64,7 +62,7 @@ class Service:
     def declare_queue(self, named: str | None) -> None:
         """So that a worker started without -Q serves it. An attached app's queues stay its own."""
         if named and not self.attached:
-            queue = kombu.Queue(self.queue(named), routing_key=self.queue(named))
+            queue = direct_queue(self.queue(named))
             if queue.name not in [known.name for known in self.celery.conf.task_queues]:
                 self.celery.conf.task_queues.append(queue)
                 self.celery.amqp.queues.select_add(queue)

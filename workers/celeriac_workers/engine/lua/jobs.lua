@@ -40,8 +40,9 @@ function jobs.move(job, state, why)
   if job.state == 'queued' then
     call('ZREM', prefix .. 'sent:' .. job.queue, job.id)
     rounds.leave_window(job, state == 'running')
-  elseif job.why == 'window' and state ~= 'queued' then
-    call('ZREM', rounds.backlog(job.round, job.queue), job.id)
+  elseif job.why == 'window' then
+    if state ~= 'queued' then call('ZREM', rounds.backlog(job.round, job.queue), job.id) end
+    jobs.count_backlog(job, -1)
   elseif job.why == 'limit' then
     call('ZREM', prefix .. 'gate:' .. job.gate.name, job.id)
   elseif job.token then
@@ -70,6 +71,11 @@ end
 
 function jobs.queue(name)
   return read('queues', name) or save(adopt('queues', name, {taken = 0}))
+end
+
+function jobs.count_backlog(job, change)
+  local queue = save(jobs.queue(job.queue))
+  queue.backlog = (queue.backlog or 0) + change
 end
 
 function jobs.nudge(job)

@@ -8,7 +8,7 @@
 --   data:ID                hash  the round's bytes: in:N, out:N, media:N, trace:N
 --   backlog:ID:QUEUE       zset  members that wait for room in the round's window
 --   sent:QUEUE             zset  unclaimed job -> when its message went out
---   queues                 hash  queue -> {taken = when the newest claimed message went out}
+--   queues                 hash  queue -> when its newest claimed message went out; its backlogs' size
 --   holders                hash  worker process -> its last heartbeat
 --   claims:HOLDER          hash  token -> the job and the limits that it holds
 --   timers                 zset  'job|ID' or 'gate|NAME' -> when it is due

@@ -94,6 +94,7 @@ function rounds.enter_window(job)
   end
   jobs.move(job, 'held', 'window')
   call('ZADD', rounds.backlog(round.id, job.queue), job.slot, job.id)
+  jobs.count_backlog(job, 1)
   window.backlog, stirred[round] = true, true
 end
 

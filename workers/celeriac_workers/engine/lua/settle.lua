@@ -19,6 +19,7 @@ function verdicts.returned(job, _, given)
 end
 
 function verdicts.failed(job, verdict, given)
+  if job.due and job.due <= now then return jobs.time_out(job) end  -- The pool interrupted it.
   if verdict.retry then return jobs.retry_or_finish(job, verdict.failure, given[1], given[2]) end
   jobs.finish(job, verdict.failure, given[1], nil, given[2])
 end

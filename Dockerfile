@@ -1,0 +1,12 @@
+FROM python:3.13-slim
+
+WORKDIR /src
+COPY pyproject.toml README.md LICENSE ./
+COPY orchestrator orchestrator
+COPY workers workers
+RUN pip install --no-cache-dir . && useradd --uid 1000 --create-home celeriac
+
+# Your app's modules go here.
+WORKDIR /app
+USER celeriac
+CMD ["celeriac", "worker"]

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-local
+	@$(BIN)/celeriac demo
+
+# Most tests wait on other processes, so there are more of them at once than there are cores.
+test: $(VENV)/has-dev
+	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+
+$(VENV)/has-local: pyproject.toml | $(BIN)/python
+	@echo "Installing into $(VENV), once..."
+	$(BIN)/python -m pip install --quiet -e ".[local]"
+	@touch $@
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[local,mcp,otel,django]" --group $*
+	@touch $@

@@ -1,0 +1,59 @@
+"""`python -m support.crasher POINT...`: one small app per point, whose first worker dies there.
+
+A point is `before-N` or `after-N`, counting the worker's writes, or `never`.
+"""
+
+import os
+import signal
+import sys
+
+import anthropic  # noqa: F401  Imported once, before the forks.
+
+from celeriac import Celeriac
+from celeriac_workers.engine import store
+from celeriac_workers.runtime.embedded import embedded_worker
+from support.shop import note, task
+
+UPKEEP = ("arrive", "beat", "rescue", "read", "depth", "broadcast")
+
+
+def die_at(point):
+    real, count = store.Store.run, 0
+
+    async def run(self, connection, ops, new_work=False):
+        nonlocal count
+        if ops[0] in UPKEEP:
+            return await real(self, connection, ops, new_work)
+        count += 1
+        note(f"{point} wrote {ops[0]}")
+        check(f"before-{count}")
+        answers = await real(self, connection, ops, new_work)
+        check(f"after-{count}")
+        return answers
+
+    def check(reached):
+        if reached == point:
+            note(f"{point} died")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    store.Store.run, store._BATCH = run, 1
+
+
+def fork_worker(point, doomed):
+    if pid := os.fork():
+        return pid
+    if doomed:
+        die_at(point)
+    app = Celeriac(point)
+    app.tool(task, name="read", read_only=True)
+    app.tool(task, name="write", key="tag", concurrency=1)
+    agent = app.agent("lead", tools=["read", "write", app.agent("helper")])
+    with embedded_worker(app.service):
+        agent.start(point, id="run")
+        signal.pause()
+
+
+if __name__ == "__main__":
+    points = {fork_worker(point, doomed=True): point for point in sys.argv[1:]}
+    while True:
+        fork_worker(points[os.wait()[0]], doomed=False)

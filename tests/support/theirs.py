@@ -1,0 +1,55 @@
+"""A Celery app that was there first, with tasks that become tools."""
+
+import asyncio
+import os
+import time
+
+from celery import Celery, shared_task
+
+from celeriac import Celeriac
+from support.shop import note, task
+
+
+@shared_task
+def shared(n: int) -> int:
+    return n + 1
+
+
+def make(broker, backend, url):
+    celery = Celery("theirs", broker=broker, backend=backend, set_as_current=False)
+    celery.conf.update(task_default_queue="work", task_routes={"routed": {"queue": "special"}}, task_time_limit=2, task_soft_time_limit=1)
+
+    @celery.task(name="routed", bind=True, shared=False)
+    def routed(self) -> str:
+        return self.request.delivery_info["routing_key"]
+
+    @celery.task(name="autoretried", bind=True, autoretry_for=(OSError,), max_retries=2, default_retry_delay=0.1, shared=False)
+    def autoretried(self, succeed_on: int) -> int:
+        note(f"autoretried {succeed_on}")
+        if self.request.retries < succeed_on:
+            raise OSError("not yet")
+        return self.request.retries
+
+    @celery.task(name="retried", bind=True, shared=False)
+    def retried(self, step: int = 0) -> int:
+        if step < 2:
+            raise self.retry(kwargs={"step": step + 1}, countdown=0.1)
+        return step
+
+    @celery.task(name="limited", time_limit=0.5, shared=False)
+    def limited() -> None:
+        time.sleep(3)
+
+    async def nap() -> str:
+        await asyncio.sleep(0.01)
+        return "rested"
+
+    before = dict(celery.conf)
+    app = Celeriac("theirs", url, celery)
+    app.tool(task, name="write")
+    agent = app.agent("agent", tools=[shared, routed, autoretried, retried, limited, nap, "write"])
+    assert dict(celery.conf) == before
+    return celery, app, agent
+
+
+celery, app, _ = make(os.environ.get("BROKER"), os.environ.get("BACKEND"), None)

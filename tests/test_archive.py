@@ -1,0 +1,114 @@
+"""Fork, export, import and prune."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from celeriac import Conflict, InvalidInput, NotFound
+from celeriac.testing import batch, call
+from support import shop
+from support.fleet import PATIENCE, pending, reaches, unique, until
+
+
+def test_a_fork_runs_no_past_tool_again_and_keeps_its_references(own):
+    own.worker()
+    run = own.start(call("write", tag="a"), lambda t: call("write", tag="b") if t.attempt == 1 else call("read_result", ref="r1-0"), "Done.")
+    own.finish(run)
+    own.restart_everything()
+    fork = run.fork(turn=1)
+    assert fork.result(PATIENCE) == "Done."
+    assert fork.messages()[:3] == run.messages()[:3] and fork.calls()[1].output["text"] == "a"
+    assert own.ledger == ["start a", "end a", "start b", "end b"]
+    with pytest.raises(InvalidInput, match="turns 0 to 3"):
+        run.fork(turn=9)
+
+
+def test_a_fork_can_ask_something_else(fleet):
+    run = fleet.start("First.", lambda t: f"Heard: {t.text}")
+    run.result(PATIENCE)
+    run.send("Left.")
+    run.result(PATIENCE)
+    assert (run.fork(1, prompt="Right.").result(PATIENCE), run.result()) == ("Heard: Right.", "Heard: Left.")
+
+
+def test_an_export_comes_back_whole_and_goes_on(fleet, own):
+    child = fleet.script(call("odd", name="small_png"), "Child.")
+    run = fleet.start(batch(call("helper", prompt=child), call("big", size=300_000), call("fail")), "Done.", "More.", context={"k": "\u2028"})
+    fleet.finish(run)
+    exported = run.export()
+    assert json.loads(exported.split("\n")[0]) == {"format": "celeriac-run", "version": 1, "runs": 2}
+    back = own.app.import_run("\ufeff" + exported.replace("\n", "\r\n\r\n"))
+    assert (back.messages(), back.calls(), list(back.events()), back.usage) == (run.messages(), run.calls(), list(run.events()), run.usage)
+    assert back.children()[0].messages() == run.children()[0].messages()
+    with pytest.raises(Conflict):
+        own.app.import_run(exported)
+    own.scripts = fleet.scripts
+    own.worker()
+    back.send("And?")
+    assert back.result(PATIENCE) == "More."
+
+
+def test_a_live_run_is_imported_paused(fleet, own):
+    run = fleet.start(call("gated", tag=unique()), "Done.")
+    reaches(run, "waiting")
+    back = own.app.import_run(run.export())
+    assert back.status == "paused"
+    own.scripts = fleet.scripts
+    own.worker()
+    back.resume()
+    back.approve(pending(back)[0].id)
+    assert back.result(PATIENCE) == "Done."
+
+
+def test_a_damaged_or_newer_export_is_refused_and_stores_nothing(fleet, own):
+    run = fleet.start(call("echo"), "Done.")
+    fleet.finish(run)
+    exported = run.export()
+    for bad in ["", "{}", exported[:-50], exported.split("\n")[0], exported.replace('"version":1', '"version":2')]:
+        with pytest.raises(InvalidInput):
+            own.app.import_run(bad)
+    assert own.app.runs() == []
+
+
+def test_an_export_in_format_1_still_opens_and_goes_on(own):
+    run = own.app.import_run((Path(__file__).parent / "data" / "format-1.jsonl").read_text())
+    assert [(made.name, made.output) for made in run.calls()] == [("echo", "kept"), ("gated", None)]
+    own.scripts["Format 1"] = [None, lambda t: str(t.outputs)]
+    own.worker()
+    run.resume()
+    run.approve(pending(run)[0].id)
+    assert run.result(PATIENCE) == "['kept', 'g']"
+
+
+def test_prune_spares_live_runs_and_leaves_no_key_behind(own):
+    own.worker()
+    calls = [call("helper", prompt=own.script("Child.")), call("keyed", tag="k"), call("two_at_once", tag="t"), *[call("echo")] * 100]
+    done = own.start(batch(*calls), "Done.", context={"a": 1})
+    live = own.start(batch(call("helper", prompt=own.script("Child.")), call("gated", tag="g")))
+    own.finish(done)
+    reaches(live, "waiting")
+    assert own.app.prune(older_than=3600) == own.app.prune(status="failed") == 0
+    with pytest.raises(InvalidInput, match="live"):
+        own.app.prune(status="waiting")
+    assert own.app.prune(status="done") == 1
+    assert live.children()[0].result() == "Child."
+    with pytest.raises(NotFound):
+        done.info()
+    live.cancel()
+    assert own.app.prune(older_than=0) == 1
+    left = {key.decode().removeprefix("celeriac:shop:") for key in own.redis.client.keys("celeriac:*")}
+    assert left == {"meta", "holders", "queues", "metrics"}
+
+
+def test_retention_prunes_by_itself(own):
+    own.worker(env={"SHOP_RETENTION": "0.5"})
+    live = own.start(call("gated", tag="g"))
+    own.start("Done.")
+    until(lambda: own.app.runs() == [live])
+
+
+def test_data_from_a_later_format_is_refused(own):
+    own.redis.client.hset("celeriac:shop:meta", "server", '{"format": 2}')
+    with pytest.raises(Exception, match="format 2. Upgrade"):
+        shop.make(url=own.url).app.runs()

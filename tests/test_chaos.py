@@ -1,0 +1,164 @@
+"""Many runs under seeded faults. CHAOS_SEEDS=1,2,3 runs the long form, and the mutants."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import time
+from collections import Counter
+
+import pytest
+import redis
+
+from celeriac import Conflict
+from celeriac.testing import Error, Reply, batch, call
+from celeriac.testing.harness import wait_until
+
+SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "").split(",") if seed]
+ROUNDS = 3
+long_form = pytest.mark.skipif(not SEEDS, reason="set CHAOS_SEEDS to run the long form")
+
+
+class Chaos:
+    def __init__(self, fleet, seed):
+        self.fleet, self.random, self.runs = fleet, random.Random(seed), []
+        self.workers = [fleet.worker(), fleet.worker(), fleet.worker("-P", "prefork", "-c", "3")]
+        self.planned, self.sent, self.cancelled, self.api_errors = {}, {}, set(), 0
+
+    def start_run(self):
+        name, rounds = f"run{len(self.runs)}", []
+        for turn in range(ROUNDS):
+            tools = self.random.choices(["read", "write", "upsert", "gated", "helper"], [4, 4, 2, 1, 1], k=self.random.randint(1, 5))
+            rounds.append([(tool, f"{name}.{turn}.{n}") for n, tool in enumerate(tools)])
+        faults = [Error(), Error(500, "api_error"), "reset", "eof", Error(429, "rate_limit_error", headers={"retry-after": "0.1"})]
+        trouble = {turn: self.random.choice(faults) for turn in range(ROUNDS) if self.random.random() < 0.15}
+        calls = [[self.invocation(tool, tag) for tool, tag in planned] for planned in rounds]
+
+        def script(transcript):
+            content = batch(*calls[transcript.turn]) if transcript.turn < ROUNDS else f"{name} done"
+            fault = trouble.pop(transcript.turn, None)
+            self.api_errors += bool(fault)
+            return fault if isinstance(fault, Error) else Reply(content, seconds=0.05, breaks_with=fault)
+
+        self.runs.append(self.fleet.start(script, id=name))
+        self.planned[name] = [planned for one_round in rounds for planned in one_round]
+
+    def invocation(self, tool, tag):
+        if tool == "helper":
+            return call(tool, prompt=self.fleet.script(call("read", tag=tag), lambda t: t.results[0]))
+        return call(tool, tag=tag, seconds=self.random.choice([0, 0.05, 0.3, 1]))
+
+    def act_as_people(self):
+        for run in self.fleet.app.runs(status="waiting", agent="clerk"):
+            for waiting in run.pending():
+                with contextlib.suppress(Conflict):
+                    run.approve(waiting.id)
+
+    def steer(self):
+        run = self.random.choice(self.runs[-10:])
+        if self.random.random() < 0.5:
+            run.cancel()
+            self.cancelled.add(run.id)
+        self.sent.setdefault(run.id, []).append(f"message {sum(map(len, self.sent.values()))}.")
+        run.send(self.sent[run.id][-1])
+
+    def kill(self):
+        at = self.random.randrange(2)
+        self.workers[at].kill()
+        self.workers[at] = self.fleet.worker(wait=False)
+
+    def freeze(self):
+        """Long enough to be replaced: without its subscription, a worker looks dead within seconds."""
+        worker = self.random.choice(self.workers)
+        worker.signal(signal.SIGSTOP)
+        self.fleet.redis.client.client_kill_filter(_type="pubsub")
+        time.sleep(3.5)  # The length of the fault, and no wait for anything.
+        worker.signal(signal.SIGCONT)
+
+    def restart_redis(self):
+        self.fleet.redis.kill()
+        self.fleet.redis.start()
+
+    def tamper(self, change):
+        """With the messages that gather while every worker is stopped."""
+        for worker in self.workers:
+            worker.signal(signal.SIGSTOP)
+        for _ in range(4):
+            self.start_run()
+        for queue in ("shop.turns", "shop.tools"):
+            change(self.fleet.redis.client, queue)
+        for worker in self.workers:
+            worker.signal(signal.SIGCONT)
+
+    def drop_messages(self):
+        self.tamper(redis.Redis.delete)
+
+    def double_messages(self):
+        self.tamper(lambda client, queue: [client.lpush(queue, message) for message in client.lrange(queue, 0, -1)])
+
+    def play(self, runs, faults, patience):
+        kinds = [self.kill, self.freeze, self.restart_redis, self.drop_messages, self.double_messages]
+        schedule = [kinds[n % len(kinds)] for n in range(faults)]
+        self.random.shuffle(schedule)
+        for done, fault in enumerate(schedule, 1):
+            self.start_run()
+            while len(self.runs) < runs * done / faults:
+                self.start_run()
+            self.steer()
+            self.act_as_people()
+            time.sleep(self.random.uniform(0.2, 1))  # The gap between faults.
+            fault()
+
+        def all_done():
+            self.act_as_people()
+            return all(run.status == "done" for run in self.runs)
+
+        wait_until(all_done, "every run to end", patience)
+
+    def check(self):
+        started = Counter(entry.removeprefix("start ") for entry in self.fleet.ledger if entry.startswith("start "))
+        assert self.fleet.claude.rejected == [] and self.api_errors
+        for run in self.runs:
+            assert run.result(0) == f"{run.id} done"
+            calls, messages = run.calls(), run.messages()
+            ended = Counter(event.call_id for event in run.events() if event.type == "call_ended")
+            results = [block for m in messages for block in m["content"] if block["type"] == "tool_result"]
+            told = [item for result in results for item in json.loads(result["content"])]
+            for (tool, tag), made, item in zip(self.planned[run.id], calls, told, strict=True):
+                assert ended[made.id] == 1, f"{tag} has {ended[made.id]} outcomes"
+                assert (item.get("output"), item.get("error")) == (made.output, made.error)
+                unsafe = tool in ("write", "gated")
+                excuses = ["unknown"] * unsafe + ["crashed"] * (made.attempt >= 4) + ["cancelled"] * (run.id in self.cancelled)
+                assert (made.output == tag and started[tag]) or made.failure in excuses, made
+                assert not unsafe or started[tag] <= 1, f"{tag} ran twice"
+            for text in self.sent.get(run.id, ()):
+                assert json.dumps(messages).count(text) == 1
+
+
+def survive(fleet, seed, runs, faults, patience=120):
+    chaos = Chaos(fleet, seed)
+    chaos.play(runs, faults, patience)
+    chaos.check()
+
+
+def test_short(own):
+    survive(own, seed=0, runs=50, faults=10)
+
+
+@long_form
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("seed", SEEDS or [1])
+def test_long(own, seed):
+    survive(own, seed, runs=200, faults=30)
+
+
+@long_form
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("safeguard", ["fencing", "rescuer"])
+def test_it_fails_without(own, safeguard):
+    own.spec, own.env["MUTANT"] = "support.mutant:app", safeguard
+    with pytest.raises((AssertionError, TimeoutError), match="outcomes|every run to end") as failure:
+        survive(own, seed=0, runs=100, faults=15, patience=45)
+    print(failure.value)
+    own.claude.rejected.clear()

@@ -1,0 +1,38 @@
+"""A crash before and after each write of a run's life."""
+
+import sys
+
+import pytest
+
+from celeriac import Celeriac
+from celeriac.testing import Reply, batch, call
+from support.fleet import PATIENCE, until
+
+
+def run_with_crashes(fleet, points):
+    for point in points:
+        calls = batch(call("read", tag=f"{point} r"), call("write", tag=f"{point} w"), call("helper", prompt="Help."))
+        # Held until the early call has begun, so that every run makes the same writes.
+        first = Reply(["Working.", calls], hold=lambda point=point: f"start {point} r" in fleet.ledger)
+        fleet.scripts |= {point: [first, lambda t: "|".join(t.outputs)], "Help.": ["Helped."]}
+    crasher = fleet.spawn(sys.executable, "-m", "support.crasher", *points)
+    for point in points:
+        app = Celeriac(point, fleet.url)
+        until(lambda app=app: app.runs(agent="lead"))
+        run = app.run("run")
+        read, write, helped = run.result(PATIENCE).split("|")
+        assert (read, helped, len(run.children()), len(run.messages())) == (f"{point} r", "Helped.", 1, 4), point
+        ran = fleet.ledger.count(f"start {point} w")
+        assert (write == f"{point} w" and ran == 1) or ("outcome is unknown" in write and ran <= 1), point
+        app.service.disconnect()
+    crasher.kill()
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_a_run_ends_correctly_whichever_write_its_worker_dies_at(own, side):
+    run_with_crashes(own, ["never"])
+    writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]
+    assert set(writes) == {"start", "push", "claim", "stream", "extend", "commit", "settle", "append"}
+    points = [f"{side}-{count}" for count in range(1, len(writes) + 1)]
+    run_with_crashes(own, points)
+    own.noted(*(f"{point} died" for point in points))

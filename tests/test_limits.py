@@ -1,0 +1,79 @@
+"""Fleet-wide limits, on two workers."""
+
+import itertools
+
+from celeriac.testing import batch, call
+from support.fleet import PATIENCE, unique, until
+
+
+def most_at_once(ledger, stem):
+    return max(itertools.accumulate(1 if entry.startswith("start") else -1 for entry in ledger if stem in entry))
+
+
+def test_concurrency_holds_across_runs_and_workers(fleet):
+    stem = unique()
+    runs = [fleet.start(batch(*(call("two_at_once", tag=f"{stem}{n}", seconds=0.05) for n in range(5))), "Done.") for _ in "ab"]
+    for run in runs:
+        fleet.finish(run)
+    assert most_at_once(fleet.ledger, stem) == 2
+
+
+def test_a_limit_can_count_per_tenant(fleet):
+    stem = unique()
+    runs = [
+        fleet.start(call("per_tenant", tag=f"{stem}{tenant}", gate=stem), "Done.", context={"tenant": tenant})
+        for tenant in ("a", "a", "b")
+    ]
+    fleet.noted(f"start {stem}a", f"start {stem}b")
+    until(lambda: ["per_tenant: at its concurrency or rate limit"] in map(fleet.why, runs))
+    fleet.open(stem)
+    for run in runs:
+        fleet.finish(run)
+    assert most_at_once(fleet.ledger, f"{stem}a") == 1
+
+
+def test_no_second_holds_more_starts_than_the_rate(fleet):
+    run = fleet.start(batch(*(call("three_a_second", tag=unique()) for _ in range(8))), "Done.")
+    starts = [event.at for event in run.events() if event.type == "call_started"]
+    assert len(starts) == 8 and all(later - first >= 1000 for first, later in zip(starts, starts[3:], strict=False))
+
+
+def test_calls_with_one_key_run_one_at_a_time_in_order_and_others_go_ahead(fleet):
+    stem = unique()
+    tags = [f"k{stem}{n}" for n in range(6)]
+    run = fleet.start(batch(*(call("keyed", tag=tag, gate=stem) for tag in tags), call("keyed", tag=f"z{stem}")), "Done.")
+    fleet.noted(f"end z{stem}")
+    fleet.open(stem)
+    fleet.finish(run)
+    assert [entry for entry in fleet.ledger if f"k{stem}" in entry] == [f"{w} {tag}" for tag in tags for w in ("start", "end")]
+
+
+def test_a_limit_is_held_until_timed_out_code_has_really_stopped(fleet):
+    stem = unique()
+    run = fleet.start(batch(call("one_at_once", tag=f"{stem}a", gate=stem), call("one_at_once", tag=f"{stem}b")), "Done.")
+    until(lambda: [made.state for made in run.calls()] == ["done", "held"])
+    fleet.answer(call("nap", seconds=0.2))
+    fleet.open(stem)
+    fleet.finish(run)
+    assert most_at_once(fleet.ledger, stem) == 1
+
+
+def test_a_call_that_waits_for_a_limit_holds_no_slot_and_limits_outlast_a_restart(own):
+    own.worker("-c", "3")
+    run = own.start(batch(*(call("two_at_once", tag=f"t{n}", gate="go") for n in range(6))), "Done.")
+    own.noted("start t0", "start t1")
+    assert own.answer(call("echo", value=1)).results == [1]
+    own.restart_everything()
+    own.noted("start t2", "start t3")
+    assert "start t4" not in own.ledger
+    own.open("go")
+    assert own.finish(run).outputs[2:] == ["t2", "t3", "t4", "t5"]
+
+
+def test_a_batch_of_ten_thousand_does_not_starve_a_later_small_run(own):
+    own.worker("-c", "4")
+    large = own.start(batch(*(call("read", tag="t", seconds=0.02) for _ in range(10_000))))
+    own.noted("end t")
+    own.start(call("echo"), call("echo"), "Done.").result(PATIENCE)
+    large.cancel()
+    assert own.ledger.count("end t") < 1000

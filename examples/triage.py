@@ -9,7 +9,9 @@ from celeriac import Celeriac, sleep
 REPO = os.path.abspath(os.environ.get("TRIAGE_REPO", "."))
 app = Celeriac("triage")
 
-git = app.mcp([sys.executable, "-m", "mcp_server_git", "--repository", REPO], only=["git_log", "git_show"], trusted=True)
+git = app.mcp(
+    [sys.executable, "-m", "mcp_server_git", "--repository", REPO], only=["git_log", "git_show"], trusted=True
+)
 
 
 @app.tool(read_only=True, timeout=600)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from celeriac import Conflict, InvalidInput, NotFound
+from celeriac import ConfigError, Conflict, InvalidInput, NotFound
 from celeriac.testing import batch, call
 from support import shop
 from support.fleet import PATIENCE, pending, reaches, unique, until
@@ -13,7 +13,11 @@ from support.fleet import PATIENCE, pending, reaches, unique, until
 
 def test_a_fork_runs_no_past_tool_again_and_keeps_its_references(own):
     own.worker()
-    run = own.start(call("write", tag="a"), lambda t: call("write", tag="b") if t.attempt == 1 else call("read_result", ref="r1-0"), "Done.")
+    run = own.start(
+        call("write", tag="a"),
+        lambda t: call("write", tag="b") if t.attempt == 1 else call("read_result", ref="r1-0"),
+        "Done.",
+    )
     own.finish(run)
     own.restart_everything()
     fork = run.fork(turn=1)
@@ -34,12 +38,22 @@ def test_a_fork_can_ask_something_else(fleet):
 
 def test_an_export_comes_back_whole_and_goes_on(fleet, own):
     child = fleet.script(call("odd", name="small_png"), "Child.")
-    run = fleet.start(batch(call("helper", prompt=child), call("big", size=300_000), call("fail")), "Done.", "More.", context={"k": "\u2028"})
+    run = fleet.start(
+        batch(call("helper", prompt=child), call("big", size=300_000), call("fail")),
+        "Done.",
+        "More.",
+        context={"k": "\u2028"},
+    )
     fleet.finish(run)
     exported = run.export()
     assert json.loads(exported.split("\n")[0]) == {"format": "celeriac-run", "version": 1, "runs": 2}
     back = own.app.import_run("\ufeff" + exported.replace("\n", "\r\n\r\n"))
-    assert (back.messages(), back.calls(), list(back.events()), back.usage) == (run.messages(), run.calls(), list(run.events()), run.usage)
+    assert (back.messages(), back.calls(), list(back.events()), back.usage) == (
+        run.messages(),
+        run.calls(),
+        list(run.events()),
+        run.usage,
+    )
     assert back.children()[0].messages() == run.children()[0].messages()
     with pytest.raises(Conflict):
         own.app.import_run(exported)
@@ -65,7 +79,13 @@ def test_a_damaged_or_newer_export_is_refused_and_stores_nothing(fleet, own):
     run = fleet.start(call("echo"), "Done.")
     fleet.finish(run)
     exported = run.export()
-    for bad in ["", "{}", exported[:-50], exported.split("\n")[0], exported.replace('"version":1', '"version":2')]:
+    for bad in [
+        "",
+        "{}",
+        exported[:-50],
+        exported.split("\n")[0],
+        exported.replace('"version":1', '"version":2'),
+    ]:
         with pytest.raises(InvalidInput):
             own.app.import_run(bad)
     assert own.app.runs() == []
@@ -83,7 +103,12 @@ def test_an_export_in_format_1_still_opens_and_goes_on(own):
 
 def test_prune_spares_live_runs_and_leaves_no_key_behind(own):
     own.worker()
-    calls = [call("helper", prompt=own.script("Child.")), call("keyed", tag="k"), call("two_at_once", tag="t"), *[call("echo")] * 100]
+    calls = [
+        call("helper", prompt=own.script("Child.")),
+        call("keyed", tag="k"),
+        call("two_at_once", tag="t"),
+        *[call("echo")] * 100,
+    ]
     done = own.start(batch(*calls), "Done.", context={"a": 1})
     live = own.start(batch(call("helper", prompt=own.script("Child.")), call("gated", tag="g")))
     own.finish(done)
@@ -110,5 +135,5 @@ def test_retention_prunes_by_itself(own):
 
 def test_data_from_a_later_format_is_refused(own):
     own.redis.client.hset("celeriac:shop:meta", "server", '{"format": 2}')
-    with pytest.raises(Exception, match="format 2. Upgrade"):
+    with pytest.raises(ConfigError, match="format 2"):
         shop.make(url=own.url).app.runs()

@@ -19,9 +19,22 @@ def rabbitmq(own):
         pytest.skip("rabbitmq-server is not installed")
     folder, port, epmd = own.folder, free_port(), free_port()
     (folder / "plugins").write_text("[].")
-    env = {"HOME": folder, "ERL_EPMD_PORT": epmd, "ERL_EPMD_ADDRESS": "127.0.0.1", "RABBITMQ_NODENAME": "test@localhost"}
-    env |= {"RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1", "RABBITMQ_NODE_PORT": port, "RABBITMQ_DIST_PORT": free_port()}
-    env |= {"RABBITMQ_MNESIA_BASE": folder, "RABBITMQ_LOG_BASE": folder, "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins"}
+    env = {
+        "HOME": folder,
+        "ERL_EPMD_PORT": epmd,
+        "ERL_EPMD_ADDRESS": "127.0.0.1",
+        "RABBITMQ_NODENAME": "test@localhost",
+    }
+    env |= {
+        "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+        "RABBITMQ_NODE_PORT": port,
+        "RABBITMQ_DIST_PORT": free_port(),
+    }
+    env |= {
+        "RABBITMQ_MNESIA_BASE": folder,
+        "RABBITMQ_LOG_BASE": folder,
+        "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
+    }
     env |= {"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}"}
     env = os.environ | {name: str(value) for name, value in env.items()}
     mapper = Process(["epmd"], folder / "epmd.log", env)
@@ -42,7 +55,12 @@ def attach(fleet, broker, backend=None):
 
 
 def use_every_kind_of_task(fleet):
-    calls = [call("shared", n=1), call("routed"), call("autoretried", succeed_on=2), call("autoretried", succeed_on=9)]
+    calls = [
+        call("shared", n=1),
+        call("routed"),
+        call("autoretried", succeed_on=2),
+        call("autoretried", succeed_on=9),
+    ]
     long_turn = Reply(batch(*calls, call("retried"), call("limited"), call("nap")), seconds=2.5)
     run = fleet.start(long_turn, "Done.")
     *ran, limited, napped = fleet.finish(run).outputs
@@ -78,7 +96,9 @@ def test_on_rabbitmq_a_run_also_survives_a_lost_message_and_a_kill(own, rabbitmq
 
 def test_a_setting_that_cannot_work_is_named_at_start(own):
     attach(own, own.url)
-    (own.folder / "picky.py").write_text("from support.theirs import celery\ncelery.conf.accept_content = ['yaml']\n")
+    (own.folder / "picky.py").write_text(
+        "from support.theirs import celery\ncelery.conf.accept_content = ['yaml']\n"
+    )
     own.spec = "picky:celery"
     worker = own.worker(stock=True, wait=False)
     assert worker.popen.wait(PATIENCE) != 0 and "accept_content lacks 'json'" in worker.log

@@ -29,9 +29,17 @@ class Chaos:
     def start_run(self):
         name, rounds = f"run{len(self.runs)}", []
         for turn in range(ROUNDS):
-            tools = self.random.choices(["read", "write", "upsert", "gated", "helper"], [4, 4, 2, 1, 1], k=self.random.randint(1, 5))
+            tools = self.random.choices(
+                ["read", "write", "upsert", "gated", "helper"], [4, 4, 2, 1, 1], k=self.random.randint(1, 5)
+            )
             rounds.append([(tool, f"{name}.{turn}.{n}") for n, tool in enumerate(tools)])
-        faults = [Error(), Error(500, "api_error"), "reset", "eof", Error(429, "rate_limit_error", headers={"retry-after": "0.1"})]
+        faults = [
+            Error(),
+            Error(500, "api_error"),
+            "reset",
+            "eof",
+            Error(429, "rate_limit_error", headers={"retry-after": "0.1"}),
+        ]
         trouble = {turn: self.random.choice(faults) for turn in range(ROUNDS) if self.random.random() < 0.15}
         calls = [[self.invocation(tool, tag) for tool, tag in planned] for planned in rounds]
 
@@ -95,7 +103,9 @@ class Chaos:
         self.tamper(redis.Redis.delete)
 
     def double_messages(self):
-        self.tamper(lambda client, queue: [client.lpush(queue, message) for message in client.lrange(queue, 0, -1)])
+        self.tamper(
+            lambda client, queue: [client.lpush(queue, message) for message in client.lrange(queue, 0, -1)]
+        )
 
     def play(self, runs, faults, patience):
         kinds = [self.kill, self.freeze, self.restart_redis, self.drop_messages, self.double_messages]
@@ -117,7 +127,9 @@ class Chaos:
         wait_until(all_done, "every run to end", patience)
 
     def check(self):
-        started = Counter(entry.removeprefix("start ") for entry in self.fleet.ledger if entry.startswith("start "))
+        started = Counter(
+            entry.removeprefix("start ") for entry in self.fleet.ledger if entry.startswith("start ")
+        )
         assert self.fleet.claude.rejected == [] and self.api_errors
         for run in self.runs:
             assert run.result(0) == f"{run.id} done"
@@ -129,7 +141,11 @@ class Chaos:
                 assert ended[made.id] == 1, f"{tag} has {ended[made.id]} outcomes"
                 assert (item.get("output"), item.get("error")) == (made.output, made.error)
                 unsafe = tool in ("write", "gated")
-                excuses = ["unknown"] * unsafe + ["crashed"] * (made.attempt >= 4) + ["cancelled"] * (run.id in self.cancelled)
+                excuses = (
+                    ["unknown"] * unsafe
+                    + ["crashed"] * (made.attempt >= 4)
+                    + ["cancelled"] * (run.id in self.cancelled)
+                )
                 assert (made.output == tag and started[tag]) or made.failure in excuses, made
                 assert not unsafe or started[tag] <= 1, f"{tag} ran twice"
             for text in self.sent.get(run.id, ()):
@@ -158,7 +174,7 @@ def test_long(own, seed):
 @pytest.mark.parametrize("safeguard", ["fencing", "rescuer"])
 def test_it_fails_without(own, safeguard):
     own.spec, own.env["MUTANT"] = "support.mutant:app", safeguard
-    with pytest.raises((AssertionError, TimeoutError), match="outcomes|every run to end") as failure:
+    with pytest.raises((AssertionError, TimeoutError), match=r"outcomes|every run to end") as failure:
         survive(own, seed=0, runs=100, faults=15, patience=45)
     print(failure.value)
     own.claude.rejected.clear()

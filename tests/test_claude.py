@@ -1,5 +1,6 @@
 """Stop reasons, API errors, the prompt cache and compaction."""
 
+import itertools
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -49,7 +50,9 @@ def test_malformed_tool_input_is_discarded(fleet, given):
 
 
 def test_max_tokens_is_raised_a_bounded_number_of_times_and_a_failed_run_resumes(fleet):
-    run = fleet.start(lambda t: cut(unique(), stop_reason="max_tokens") if t.attempt <= 4 else "Done.", agent="coder")
+    run = fleet.start(
+        lambda t: cut(unique(), stop_reason="max_tokens") if t.attempt <= 4 else "Done.", agent="coder"
+    )
     with pytest.raises(RunFailed, match="max_tokens"):
         run.result(PATIENCE)
     assert [request.body["max_tokens"] for request in fleet.requests(run)] == [1000, 2000, 4000, 8000]
@@ -60,7 +63,10 @@ def test_max_tokens_is_raised_a_bounded_number_of_times_and_a_failed_run_resumes
 @pytest.mark.parametrize(
     ("reply", "said"),
     [
-        (Reply(call("echo"), "refusal", {"stop_details": {"category": "cyber", "explanation": "No."}}), "cyber: No."),
+        (
+            Reply(call("echo"), "refusal", {"stop_details": {"category": "cyber", "explanation": "No."}}),
+            "cyber: No.",
+        ),
         (Reply("x", "brand_new"), "unknown stop reason"),
         (Error(400, "invalid_request_error", "Bad field."), "Bad field."),
         (Error(404, "not_found_error", "No model."), "No model."),
@@ -94,7 +100,13 @@ def test_a_key_or_spend_limit_pauses_until_resumed(fleet, error):
 
 
 def test_transient_errors_are_retried(fleet):
-    kinds = {408: "timeout_error", 409: "conflict_error", 500: "api_error", 504: "timeout_error", 529: "overloaded_error"}
+    kinds = {
+        408: "timeout_error",
+        409: "conflict_error",
+        500: "api_error",
+        504: "timeout_error",
+        529: "overloaded_error",
+    }
     runs = [fleet.start(once(Error(status, kind))) for status, kind in kinds.items()]
     assert [run.result(PATIENCE) for run in runs] == ["Done."] * 5
 
@@ -129,7 +141,12 @@ def test_server_tools_pass_through_with_their_container(fleet):
     container = {"id": "cntr_1", "expires_at": (datetime.now(UTC) + timedelta(hours=1)).isoformat()}
     use = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {"code": "1"}}
     result = {"type": "code_execution_tool_result", "tool_use_id": "srvtoolu_1", "content": {"stdout": "1"}}
-    run = fleet.start(Reply(use, "pause_turn", {"container": container}), [result, call("echo", value=1)], "Done.", agent="coder")
+    run = fleet.start(
+        Reply(use, "pause_turn", {"container": container}),
+        [result, call("echo", value=1)],
+        "Done.",
+        agent="coder",
+    )
     fleet.finish(run)
     first, resent, last = fleet.requests(run)
     assert first.body["tools"][0]["name"] == "code_execution" and first.body["metadata"] == {"user_id": "u1"}
@@ -151,8 +168,11 @@ def test_all_but_the_new_tail_is_a_cache_read_across_workers_and_restarts(own):
     run.approve(run.pending()[0].id)
     own.finish(run)
     usages = [request.usage for request in own.requests(run)]
-    for before, after in zip(usages, usages[1:], strict=False):
-        assert after["cache_read_input_tokens"] == before["cache_read_input_tokens"] + before["cache_creation_input_tokens"]
+    for before, after in itertools.pairwise(usages):
+        assert (
+            after["cache_read_input_tokens"]
+            == before["cache_read_input_tokens"] + before["cache_creation_input_tokens"]
+        )
     assert own.requests(run)[0].body["cache_control"]["ttl"] == "1h"
     assert "ttl" not in own.answer(call("echo"), agent="reader").body["cache_control"]
 
@@ -161,7 +181,11 @@ def test_sibling_sub_agents_share_one_cache_write(own):
     own.add_workers(2)
     prompts = [own.script(Reply("Yes.", seconds=0.1)) for _ in range(10)]
     own.answer(batch(*(call("helper", prompt=prompt) for prompt in prompts)))
-    reads = [request.usage["cache_read_input_tokens"] for request in own.claude.requests if request.prompt in prompts]
+    reads = [
+        request.usage["cache_read_input_tokens"]
+        for request in own.claude.requests
+        if request.prompt in prompts
+    ]
     assert (len(reads), reads.count(0)) == (10, 1)
 
 
@@ -196,8 +220,8 @@ def test_a_run_compacts_before_the_limit_on_images(fleet):
 
 
 def test_a_run_compacts_before_the_limit_on_bytes(fleet):
-    run = fleet.start(lambda t: batch(*[call("odd", name="heavy_png")] * 4) if t.turn < 6 else "Done.")
-    assert run.result(2 * PATIENCE) == "Done."
+    run = fleet.start(lambda t: batch(*[call("odd", name="full_png")] * 5) if t.turn < 4 else "Done.")
+    assert run.result(PATIENCE) == "Done."
     assert any("compaction" in request.body for request in fleet.requests(run))
     fleet.claude.requests.clear()
 

@@ -54,7 +54,9 @@ def test_a_call_that_was_fetched_but_never_started_is_sent_again(own):
 def test_doubled_messages_run_nothing_twice(own):
     own.worker("-Q", "turns")
     run = own.start(call("write", tag="w", seconds=0.1), "Done.")
-    own.redis.client.lpush("shop.tools", *[own.redis.client.brpop("shop.tools", PATIENCE)[1]] * 5, "not a task")
+    own.redis.client.lpush(
+        "shop.tools", *[own.redis.client.brpop("shop.tools", PATIENCE)[1]] * 5, "not a task"
+    )
     own.add_workers(2, "-Q", "tools")
     own.finish(run)
     assert (own.ledger, run.usage.turns) == (["start w", "end w"], 2)
@@ -71,7 +73,12 @@ def test_a_long_queue_is_not_flooded_with_copies(own):
 
 def test_an_orchestrator_killed_in_mid_stream_runs_nothing_and_replays_every_block(own):
     doomed = own.worker()
-    blocks = [{"type": "thinking", "thinking": "Hm."}, "Text.", call("write", tag="a"), {"type": "redacted_thinking", "data": "z"}]
+    blocks = [
+        {"type": "thinking", "thinking": "Hm."},
+        "Text.",
+        call("write", tag="a"),
+        {"type": "redacted_thinking", "data": "z"},
+    ]
     blocks += [{"type": "hologram", "b": 1, "a": 2}, call("write", tag="b", gate="go")]
     run = own.start(lambda t: Reply(blocks, hold=lambda: t.attempt > 1), "Done.")
     until(lambda: any(event.type == "text" for event in run.events(follow=False)))
@@ -83,14 +90,24 @@ def test_an_orchestrator_killed_in_mid_stream_runs_nothing_and_replays_every_blo
     doomed.kill()
     own.worker()
     replayed = own.finish(run).messages[1]["content"]
-    assert [block["type"] for block in replayed] == ["thinking", "text", "tool_use", "redacted_thinking", "hologram", "tool_use"]
+    assert [block["type"] for block in replayed] == [
+        "thinking",
+        "text",
+        "tool_use",
+        "redacted_thinking",
+        "hologram",
+        "tool_use",
+    ]
     assert list(replayed[4].items()) == list(blocks[4].items())
     assert own.ledger.count("start a") == 1
     assert "discarded" in [event.type for event in run.events()]
 
 
 def test_a_run_outlives_its_caller(own):
-    code = f"import os; from support import shop; shop.make().clerk.start({own.script('Done.')!r}, id='r'); os.kill(os.getpid(), 9)"
+    code = (
+        f"import os; from support import shop; shop.make().clerk.start({own.script('Done.')!r}, id='r'); "
+        "os.kill(os.getpid(), 9)"
+    )
     assert own.spawn(sys.executable, "-c", code).popen.wait(PATIENCE) == -9
     own.worker()
     assert own.app.run("r").result(PATIENCE) == "Done."
@@ -120,7 +137,9 @@ def test_a_worker_that_holds_the_gil_is_not_declared_dead(own):
 
 def test_a_poison_call_ends_as_an_error_and_spares_its_neighbours(own):
     own.worker("-Q", "turns")
-    run = own.start(batch(call("read", tag="a", seconds=1), call("poison"), call("read", tag="b", seconds=1)), "Done.")
+    run = own.start(
+        batch(call("read", tag="a", seconds=1), call("poison"), call("read", tag="b", seconds=1)), "Done."
+    )
     worker = own.worker("-Q", "tools", wait=False)
 
     def supervise():

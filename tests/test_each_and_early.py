@@ -11,19 +11,26 @@ def each(tool, argument, arguments=None, **source):
 
 
 def test_each_expands_values_beside_shared_arguments_and_labels_its_items(fleet):
-    [[good, bad]] = fleet.answer(batch(each("typed", "numbers", {"text": "shared"}, values=[[1], "x"]))).outputs
+    [[good, bad]] = fleet.answer(
+        batch(each("typed", "numbers", {"text": "shared"}, values=[[1], "x"]))
+    ).outputs
     assert good == {"tool_name": "typed", "value": [1], "output": [[1], "shared", "NoneType", "a"]}
     assert bad["value"] == "x" and "Invalid arguments" in bad["error"]
 
 
 @pytest.mark.parametrize("source", ["odd", "r1-0"])
 def test_each_takes_its_values_from_a_stored_result(fleet, source):
-    run = fleet.start(call("odd", name="files"), batch(each("echo", "value", pointer="/files", **{"from": source})), "Done.")
+    run = fleet.start(
+        call("odd", name="files"), batch(each("echo", "value", pointer="/files", **{"from": source})), "Done."
+    )
     assert [item["output"] for item in fleet.finish(run).outputs[0]] == ["a.py", "b.py", "c.py"]
 
 
 def test_a_wrong_reference_or_pointer_lists_the_right_ones(fleet):
-    wrong = [each("echo", "value", **{"from": "ls"}), each("echo", "value", pointer="/dirs", **{"from": "odd"})]
+    wrong = [
+        each("echo", "value", **{"from": "ls"}),
+        each("echo", "value", pointer="/dirs", **{"from": "odd"}),
+    ]
     reference, pointer = fleet.finish(fleet.start(call("odd", name="files"), batch(*wrong), "Done.")).outputs
     assert "odd (r1-0)" in reference and "['files']" in pointer
 
@@ -36,7 +43,11 @@ def test_each_value_is_gated_by_itself(fleet):
     assert [item["output"] for item in fleet.finish(run).outputs[0]] == ["refunded 5", "refunded 500"]
 
 
-@pytest.mark.parametrize("form", [batch, lambda *calls: list(calls), lambda *calls: batch(batch(*calls))], ids=["batch", "native", "nested"])
+@pytest.mark.parametrize(
+    "form",
+    [batch, lambda *calls: list(calls), lambda *calls: batch(batch(*calls))],
+    ids=["batch", "native", "nested"],
+)
 def test_only_plain_read_only_calls_ahead_of_any_write_start_early(fleet, form):
     tools = ["gated_read", "keyed", "read", "write", "read"]
     tags, released = [unique() for _ in tools], []
@@ -62,7 +73,9 @@ def test_a_call_starts_before_the_rest_of_its_batch_is_written(fleet):
 
 def test_early_results_go_with_a_discarded_reply(fleet):
     tag = unique()
-    broken = Reply(batch(call("read", tag=tag)), hold=lambda: f"end {tag}" in fleet.ledger, breaks_with=Error())
+    broken = Reply(
+        batch(call("read", tag=tag)), hold=lambda: f"end {tag}" in fleet.ledger, breaks_with=Error()
+    )
     run = fleet.start(lambda t: broken if t.attempt == 1 else batch(call("echo", value="second")), "Done.")
     assert fleet.finish(run).outputs == ["second"]
     assert [made.name for made in run.calls()] == ["echo"]

@@ -11,7 +11,9 @@ from support.fleet import PATIENCE, until
 
 def run_with_crashes(fleet, points):
     for point in points:
-        calls = batch(call("read", tag=f"{point} r"), call("write", tag=f"{point} w"), call("helper", prompt="Help."))
+        calls = batch(
+            call("read", tag=f"{point} r"), call("write", tag=f"{point} w"), call("helper", prompt="Help.")
+        )
         # Held until the early call has begun, so that every run makes the same writes.
         first = Reply(["Working.", calls], hold=lambda point=point: f"start {point} r" in fleet.ledger)
         fleet.scripts |= {point: [first, lambda t: "|".join(t.outputs)], "Help.": ["Helped."]}
@@ -21,7 +23,9 @@ def run_with_crashes(fleet, points):
         until(lambda app=app: app.runs(agent="lead"))
         run = app.run("run")
         read, write, helped = run.result(PATIENCE).split("|")
-        assert (read, helped, len(run.children()), len(run.messages())) == (f"{point} r", "Helped.", 1, 4), point
+        assert (read, helped, len(run.children()), len(run.messages())) == (f"{point} r", "Helped.", 1, 4), (
+            point
+        )
         ran = fleet.ledger.count(f"start {point} w")
         assert (write == f"{point} w" and ran == 1) or ("outcome is unknown" in write and ran <= 1), point
         app.service.disconnect()

@@ -44,7 +44,9 @@ def test_the_support_desk_refunds_once_through_a_worker_kill(own):
 
     manage("migrate", "--run-syncdb")
     lookups = batch(*(call("look_up", order_id=n) for n in (1, 2, 3)))
-    prompt = own.script(lookups, call("refund", order_id=2), call("look_up", order_id=2), lambda t: str(t.results))
+    prompt = own.script(
+        lookups, call("refund", order_id=2), call("look_up", order_id=2), lambda t: str(t.results)
+    )
     program = f"""
 from django.db import transaction
 from desk.agents import open_ticket
@@ -69,7 +71,10 @@ with transaction.atomic():
     own.worker("-c", "2")
     assert "'refunds': 1" in run.result(PATIENCE) and refunds() == [(2,)]
     _, looked, refunded, _ = own.requests(run)
-    assert looked.outputs[1] == {"item": "lamp", "price": "19.90", "refunds": 0} and "DoesNotExist" in looked.outputs[2]
+    assert (
+        looked.outputs[1] == {"item": "lamp", "price": "19.90", "refunds": 0}
+        and "DoesNotExist" in looked.outputs[2]
+    )
     assert "outcome is unknown" in refunded.results[0]
 
 
@@ -77,7 +82,12 @@ def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
     def report(transcript):
         [items] = transcript.outputs
         worst = sorted(items, key=lambda item: -len(item.get("output", ())))[:5]
-        return json.dumps({"files_checked": len(items), "worst": [{"path": i["value"], "problem": i["output"][0]} for i in worst]})
+        return json.dumps(
+            {
+                "files_checked": len(items),
+                "worst": [{"path": i["value"], "problem": i["output"][0]} for i in worst],
+            }
+        )
 
     sweep = {"name": "check_file", "each": {"argument": "path", "from": "list_files", "pointer": "/files"}}
     own.scripts["Audit the tree."] = [call("list_files"), batch(sweep), report]
@@ -86,7 +96,11 @@ def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
     cpu = own.worker("-Q", "cpu", "-P", "prefork", "-c", "2")
     # Beat as the README starts it, except that the last run was two days ago.
     overdue = "app.celery.conf.beat_schedule['nightly']['last_run_at'] = app.celery.now() - timedelta(2)"
-    own.spawn(sys.executable, "-c", f"from datetime import timedelta; from audit import app; {overdue}; app.celery.start(['beat'])")
+    own.spawn(
+        sys.executable,
+        "-c",
+        f"from datetime import timedelta; from audit import app; {overdue}; app.celery.start(['beat'])",
+    )
     [run] = until(own.app.runs)
     answer = run.result(170)
     calls = run.calls()
@@ -97,14 +111,19 @@ def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
 def test_triage_reviews_commits_sleeps_and_is_steered(own):
     def commit(check, message):
         (repo / "Makefile").write_text(f"check:\n\t{check}\n")
-        for command in (["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", message]):
+        for command in (
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", message],
+        ):
             subprocess.run(["git", *command], cwd=repo, check=True, capture_output=True)
 
     def delegate(transcript):
         prompts = []
         for sha in re.findall(r"[0-9a-f]{40}", transcript.outputs[0]):
             show = call("git_show", repo_path=str(repo), revision=sha)
-            prompts.append(own.script(show, lambda t: "Guilty." if "+\tfalse" in t.results[0] else "Harmless."))
+            prompts.append(
+                own.script(show, lambda t: "Guilty." if "+\tfalse" in t.results[0] else "Harmless.")
+            )
         return batch(*(call("reviewer", prompt=prompt) for prompt in prompts))
 
     subprocess.run(["git", "init", "-q", repo := own.folder / "repo"], check=True)
@@ -113,27 +132,45 @@ def test_triage_reviews_commits_sleeps_and_is_steered(own):
     serve(own, "triage", "triage:app", TRIAGE_REPO=str(repo))
     own.worker()
     look = batch(call("git_log", repo_path=str(repo)), call("health_check"))
-    run = start(own, "lead", look, delegate, call("sleep", seconds=3600), call("health_check"), lambda t: str(t.results[0]["healthy"]))
+    run = start(
+        own,
+        "lead",
+        look,
+        delegate,
+        call("sleep", seconds=3600),
+        call("health_check"),
+        lambda t: str(t.results[0]["healthy"]),
+    )
     until(lambda: any("asleep until" in reason for reason in own.why(run)))
     commit("true", "Revert")
     own.cli("send", run.id, "I have reverted it.")
     own.cli("complete", run.id, run.calls()[-1].id, "Woken early.")
     assert run.result(PATIENCE) == "True"
     _, first, reviews, woken, _ = own.requests(run)
-    assert (first.outputs[1]["healthy"], reviews.outputs, woken.text) == (False, ["Guilty.", "Harmless."], "I have reverted it.")
+    assert (first.outputs[1]["healthy"], reviews.outputs, woken.text) == (
+        False,
+        ["Guilty.", "Harmless."],
+        "I have reverted it.",
+    )
 
 
 def test_the_sse_endpoint_resumes_from_last_event_id(own):
     serve(own, "chat", "sse:app")
     own.worker()
     port, released = free_port(), []
-    own.spawn(sys.executable, "-m", "uvicorn", "sse:api", "--port", port).wait_for(lambda: listening(port), "uvicorn")
+    own.spawn(sys.executable, "-m", "uvicorn", "sse:api", "--port", port).wait_for(
+        lambda: listening(port), "uvicorn"
+    )
     prompt = json.dumps({"prompt": own.script(Reply("Hello there.", hold=lambda: released))}).encode()
-    with urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/runs", prompt, {"content-type": "application/json"})) as started:
+    with urllib.request.urlopen(
+        urllib.request.Request(f"http://127.0.0.1:{port}/runs", prompt, {"content-type": "application/json"})
+    ) as started:
         run_id = json.load(started)["id"]
 
     def stream(**headers):
-        with urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/runs/{run_id}/events", headers=headers)) as lines:
+        with urllib.request.urlopen(
+            urllib.request.Request(f"http://127.0.0.1:{port}/runs/{run_id}/events", headers=headers)
+        ) as lines:
             yield from (json.loads(line[5:]) for line in lines if line.startswith(b"data:"))
 
     live = stream()
@@ -142,4 +179,6 @@ def test_the_sse_endpoint_resumes_from_last_event_id(own):
     released.append(True)
     reaches(own.app.run(run_id), "done")
     after = list(stream(**{"Last-Event-ID": str(before[-1]["id"])}))
-    assert [(event["id"], event["type"]) for event in before + after] == list(enumerate(["status", "text", "reply", "status"], 1))
+    assert [(event["id"], event["type"]) for event in before + after] == list(
+        enumerate(["status", "text", "reply", "status"], 1)
+    )

@@ -32,9 +32,22 @@ def ask(harness, agent, reply):
 
 
 def use_mcp_tools(harness, agent):
-    request = ask(harness, agent, batch(call("t_math_add", a=1, b=2), call("t_math_add", a="x"), call("t_broken"), call("t_picture"), call("t_pid"), call("t_pid")))
+    request = ask(
+        harness,
+        agent,
+        batch(
+            call("t_math_add", a=1, b=2),
+            call("t_math_add", a="x"),
+            call("t_broken"),
+            call("t_picture"),
+            call("t_pid"),
+            call("t_pid"),
+        ),
+    )
     added, invalid, broken, _, *pids = request.outputs
-    assert added == "3" and "Invalid arguments" in invalid and "No such record." in broken and pids[0] == pids[1]
+    assert (
+        added == "3" and "Invalid arguments" in invalid and "No such record." in broken and pids[0] == pids[1]
+    )
     assert request.tool_results[0]["content"][-1]["type"] == "image"
     return int(pids[0])
 
@@ -67,7 +80,10 @@ def test_mcp_over_http_is_restored_after_a_restart(celeriac_harness, tmp_path):
 def test_an_mcp_servers_hints_count_only_if_it_is_trusted(celeriac_harness, tmp_path, trusted, outcome):
     app = Celeriac()
     agent = app.agent("a", tools=[app.mcp(STDIO, trusted=trusted)])
-    assert outcome in ask(celeriac_harness(app, []), agent, call("die_once", mark=str(tmp_path / "mark"))).results[0]
+    assert (
+        outcome
+        in ask(celeriac_harness(app, []), agent, call("die_once", mark=str(tmp_path / "mark"))).results[0]
+    )
 
 
 def test_beta_tools_work_unchanged(celeriac_harness):
@@ -92,16 +108,33 @@ def aws_frame(event):
     """One message of AWS's binary event stream."""
     payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
     named = {b":event-type": b"chunk", b":message-type": b"event"}
-    headers = b"".join(bytes([len(name)]) + name + b"\x07" + len(value).to_bytes(2) + value for name, value in named.items())
+    headers = b"".join(
+        bytes([len(name)]) + name + b"\x07" + len(value).to_bytes(2) + value for name, value in named.items()
+    )
     message = (len(headers) + len(payload) + 16).to_bytes(4) + len(headers).to_bytes(4)
     message += zlib.crc32(message).to_bytes(4) + headers + payload
     return message + zlib.crc32(message).to_bytes(4)
 
 
 CLOUDS = {
-    "bedrock": (lambda url: anthropic.AsyncAnthropicBedrock(base_url=url, aws_region="us-east-1", aws_access_key="a", aws_secret_key="b"), aws_frame),
-    "sync bedrock": (lambda url: anthropic.AnthropicBedrock(base_url=url, aws_region="us-east-1", aws_access_key="a", aws_secret_key="b"), aws_frame),
-    "vertex": (lambda url: anthropic.AsyncAnthropicVertex(base_url=url, region="global", project_id="p", access_token="t"), frame),
+    "bedrock": (
+        lambda url: anthropic.AsyncAnthropicBedrock(
+            base_url=url, aws_region="us-east-1", aws_access_key="a", aws_secret_key="b"
+        ),
+        aws_frame,
+    ),
+    "sync bedrock": (
+        lambda url: anthropic.AnthropicBedrock(
+            base_url=url, aws_region="us-east-1", aws_access_key="a", aws_secret_key="b"
+        ),
+        aws_frame,
+    ),
+    "vertex": (
+        lambda url: anthropic.AsyncAnthropicVertex(
+            base_url=url, region="global", project_id="p", access_token="t"
+        ),
+        frame,
+    ),
 }
 
 
@@ -112,10 +145,16 @@ def test_partner_clouds_get_their_own_paths_betas_and_cache_markers(tmp_path, mo
 
     class Cloud(BaseHTTPRequestHandler):
         def do_POST(self):
-            seen.append((self.path, self.headers, json.loads(self.rfile.read(int(self.headers["content-length"])))))
+            seen.append(
+                (self.path, self.headers, json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            )
             events = [
                 {"type": "message_start", "message": {"usage": {"input_tokens": 1_000_000}}},
-                {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "Hello."}},
+                {
+                    "type": "content_block_start",
+                    "index": 0,
+                    "content_block": {"type": "text", "text": "Hello."},
+                },
                 {"type": "message_delta", "delta": {"stop_reason": "end_turn"}},
             ]
             self.send_response(200)
@@ -126,14 +165,22 @@ def test_partner_clouds_get_their_own_paths_betas_and_cache_markers(tmp_path, mo
     with HTTPServer(("127.0.0.1", 0), Cloud) as server:
         Thread(target=server.serve_forever, daemon=True).start()
         app = Celeriac(client=lambda: make_client(f"http://127.0.0.1:{server.server_port}"))
-        agent = app.agent("a", model="global.anthropic.claude-opus-5-6" if "bedrock" in cloud else "claude-opus-5-6")
+        agent = app.agent(
+            "a", model="global.anthropic.claude-opus-5-6" if "bedrock" in cloud else "claude-opus-5-6"
+        )
         with app.local(folder=tmp_path):
             run = agent.start("Hi.")
             assert (run.result(PATIENCE), run.usage.usd) == ("Hello.", 4)
         server.shutdown()
     [(path, headers, body)] = seen
-    assert path.endswith("claude-opus-5-6/invoke-with-response-stream" if "bedrock" in cloud else "claude-opus-5-6:streamRawPredict")
-    assert "compact-2026-01-12" in (body["anthropic_beta"] if "bedrock" in cloud else headers["anthropic-beta"])
+    assert path.endswith(
+        "claude-opus-5-6/invoke-with-response-stream"
+        if "bedrock" in cloud
+        else "claude-opus-5-6:streamRawPredict"
+    )
+    assert "compact-2026-01-12" in (
+        body["anthropic_beta"] if "bedrock" in cloud else headers["anthropic-beta"]
+    )
     assert "cache_control" not in body and "cache_control" in body["messages"][-1]["content"][-1]
 
 
@@ -173,7 +220,12 @@ trace.set_tracer_provider(provider)
     text = (own.folder / "spans").read_text()
     spans = [json.loads(line) for line in text.splitlines()]
     ours = {span["name"]: span for span in spans if "gen_ai.conversation.id" in span["attributes"]}
-    assert ours.keys() == {"invoke_agent clerk", "chat claude-opus-5-6", "execute_tool echo", "execute_tool fail"}
+    assert ours.keys() == {
+        "invoke_agent clerk",
+        "chat claude-opus-5-6",
+        "execute_tool echo",
+        "execute_tool fail",
+    }
     assert len({span["context"]["trace_id"] for span in spans}) == 1
     assert sum(span["name"].startswith("chat") for span in spans) == 2
     assert ours["execute_tool fail"]["attributes"]["error.type"] == "KeyError"
@@ -191,7 +243,9 @@ def test_log_records_carry_the_run_and_call_ids(celeriac_harness, caplog):
     caplog.handler.addFilter(LogIds())
     run = agent.start("Go.")
     run.result(PATIENCE)
-    assert [(r.run_id, r.call_id) for r in caplog.records if r.name == "mine"] == [(run.id, run.calls()[0].id)]
+    assert [(r.run_id, r.call_id) for r in caplog.records if r.name == "mine"] == [
+        (run.id, run.calls()[0].id)
+    ]
 
 
 def test_the_fixture_kills_a_worker_in_mid_call_and_skips_a_sleep(celeriac_harness, tmp_path):
@@ -206,7 +260,11 @@ def test_the_fixture_kills_a_worker_in_mid_call_and_skips_a_sleep(celeriac_harne
     run = agent.start("Go.")
     harness.kill_worker(when=lambda: (tmp_path / "charged").exists() and (tmp_path / "charged").read_text())
     harness.skip_sleep(run)
-    assert (run.result(PATIENCE), run.calls()[0].failure, (tmp_path / "charged").read_text()) == ("Done.", "unknown", "x")
+    assert (run.result(PATIENCE), run.calls()[0].failure, (tmp_path / "charged").read_text()) == (
+        "Done.",
+        "unknown",
+        "x",
+    )
 
 
 def test_a_type_checker_sees_a_tools_signature_and_the_output_type(tmp_path):
@@ -221,7 +279,15 @@ reveal_type(app.agent("a", output=Report).start("x").result())
 reveal_type(app.agent("b").start("x").result())
 """)
     # Without the libraries behind it, which take mypy half a minute.
-    (tmp_path / "mypy.ini").write_text("[mypy]\nfollow_imports = skip\n[mypy-celeriac.*,celeriac_workers.*]\nfollow_imports = silent\n")
-    said = subprocess.run([sys.executable, "-m", "mypy", "user.py"], cwd=tmp_path, capture_output=True, text=True).stdout
-    revealed = [line.partition("Revealed type is ")[2].replace("builtins.", "") for line in said.splitlines() if "Revealed" in line]
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nfollow_imports = skip\n[mypy-celeriac.*,celeriac_workers.*]\nfollow_imports = silent\n"
+    )
+    said = subprocess.run(
+        [sys.executable, "-m", "mypy", "user.py"], cwd=tmp_path, capture_output=True, text=True
+    ).stdout
+    revealed = [
+        line.partition("Revealed type is ")[2].replace("builtins.", "")
+        for line in said.splitlines()
+        if "Revealed" in line
+    ]
     assert revealed == ['"def (query: str) -> list[str]"', '"user.Report"', '"str"'], said

@@ -7,12 +7,17 @@ from support.fleet import PATIENCE, unique, until
 
 
 def most_at_once(ledger, stem):
-    return max(itertools.accumulate(1 if entry.startswith("start") else -1 for entry in ledger if stem in entry))
+    return max(
+        itertools.accumulate(1 if entry.startswith("start") else -1 for entry in ledger if stem in entry)
+    )
 
 
 def test_concurrency_holds_across_runs_and_workers(fleet):
     stem = unique()
-    runs = [fleet.start(batch(*(call("two_at_once", tag=f"{stem}{n}", seconds=0.05) for n in range(5))), "Done.") for _ in "ab"]
+    runs = [
+        fleet.start(batch(*(call("two_at_once", tag=f"{stem}{n}", seconds=0.05) for n in range(5))), "Done.")
+        for _ in "ab"
+    ]
     for run in runs:
         fleet.finish(run)
     assert most_at_once(fleet.ledger, stem) == 2
@@ -35,22 +40,30 @@ def test_a_limit_can_count_per_tenant(fleet):
 def test_no_second_holds_more_starts_than_the_rate(fleet):
     run = fleet.start(batch(*(call("three_a_second", tag=unique()) for _ in range(8))), "Done.")
     starts = [event.at for event in run.events() if event.type == "call_started"]
-    assert len(starts) == 8 and all(later - first >= 1000 for first, later in zip(starts, starts[3:], strict=False))
+    assert len(starts) == 8 and all(
+        later - first >= 1000 for first, later in zip(starts, starts[3:], strict=False)
+    )
 
 
 def test_calls_with_one_key_run_one_at_a_time_in_order_and_others_go_ahead(fleet):
     stem = unique()
     tags = [f"k{stem}{n}" for n in range(6)]
-    run = fleet.start(batch(*(call("keyed", tag=tag, gate=stem) for tag in tags), call("keyed", tag=f"z{stem}")), "Done.")
+    run = fleet.start(
+        batch(*(call("keyed", tag=tag, gate=stem) for tag in tags), call("keyed", tag=f"z{stem}")), "Done."
+    )
     fleet.noted(f"end z{stem}")
     fleet.open(stem)
     fleet.finish(run)
-    assert [entry for entry in fleet.ledger if f"k{stem}" in entry] == [f"{w} {tag}" for tag in tags for w in ("start", "end")]
+    assert [entry for entry in fleet.ledger if f"k{stem}" in entry] == [
+        f"{w} {tag}" for tag in tags for w in ("start", "end")
+    ]
 
 
 def test_a_limit_is_held_until_timed_out_code_has_really_stopped(fleet):
     stem = unique()
-    run = fleet.start(batch(call("one_at_once", tag=f"{stem}a", gate=stem), call("one_at_once", tag=f"{stem}b")), "Done.")
+    run = fleet.start(
+        batch(call("one_at_once", tag=f"{stem}a", gate=stem), call("one_at_once", tag=f"{stem}b")), "Done."
+    )
     until(lambda: [made.state for made in run.calls()] == ["done", "held"])
     fleet.answer(call("nap", seconds=0.2))
     fleet.open(stem)

@@ -32,7 +32,9 @@ def test_gated_calls_are_decided_in_any_order_across_a_restart(own):
 
 
 def test_a_predicate_sees_validated_arguments_and_a_stranger_cannot_decide(fleet):
-    run = fleet.start(batch(call("refund", amount="5"), call("refund", amount="500"), call("refund", amount="x")), "Done.")
+    run = fleet.start(
+        batch(call("refund", amount="5"), call("refund", amount="500"), call("refund", amount="x")), "Done."
+    )
     [gated] = pending(run)
     with pytest.raises(NotFound):
         fleet.start("Other.").approve(gated.id)
@@ -43,7 +45,12 @@ def test_a_predicate_sees_validated_arguments_and_a_stranger_cannot_decide(fleet
 def test_sleeps_deferred_calls_and_messages_outlast_a_restart(own):
     own.worker()
     wake = datetime.now(UTC) + timedelta(seconds=3)
-    calls = [call("sleep", seconds=1), call("sleep", until=wake.isoformat()), call("webhook"), call("webhook", deadline=0.5)]
+    calls = [
+        call("sleep", seconds=1),
+        call("sleep", until=wake.isoformat()),
+        call("webhook"),
+        call("webhook", deadline=0.5),
+    ]
     run = own.start(batch(*calls), "Done.")
     until(lambda: len(made := run.calls()) == 4 and all(c.state in ("waiting", "done") for c in made))
     run.send("One more thing.")
@@ -59,7 +66,9 @@ def test_sleeps_deferred_calls_and_messages_outlast_a_restart(own):
 
 def test_a_message_sent_during_the_last_reply_is_answered_once(fleet):
     released = []
-    run = fleet.start(Reply("First.", hold=lambda: released), lambda t: f"Heard: {t.text}", lambda t: f"Heard: {t.text}")
+    run = fleet.start(
+        Reply("First.", hold=lambda: released), lambda t: f"Heard: {t.text}", lambda t: f"Heard: {t.text}"
+    )
     until(lambda: fleet.requests(run))
     run.send("Wait.")
     released.append(True)
@@ -72,10 +81,17 @@ def test_a_message_sent_during_the_last_reply_is_answered_once(fleet):
 def test_cancel_reaches_every_kind_of_call_and_leaves_a_history_that_goes_on(own):
     own.worker()
     child = own.script(call("attentive", tag="child"))
-    calls = [call("echo", value=1), call("nap", seconds=999, tag="n"), call("attentive", tag="a"), call("gated", tag="g")]
+    calls = [
+        call("echo", value=1),
+        call("nap", seconds=999, tag="n"),
+        call("attentive", tag="a"),
+        call("gated", tag="g"),
+    ]
     run = own.start(batch(*calls, call("helper", prompt=child)), "Back.")
     own.noted("start a", "start child")
-    until(lambda: [made.state for made in run.calls()] == ["done", "running", "running", "waiting", "waiting"])
+    until(
+        lambda: [made.state for made in run.calls()] == ["done", "running", "running", "waiting", "waiting"]
+    )
     run.cancel()
     own.noted("cancelled n", "told a", "told child")
     with pytest.raises(RunCancelled):
@@ -141,12 +157,19 @@ def test_one_slot_finishes_a_tree_and_depth_is_bounded(own):
 
 def test_a_batch_fans_out_to_hundreds_of_sub_agents(fleet):
     prompts = [fleet.script(call("echo", value=n), lambda t: f"got {t.results[0]}") for n in range(200)]
-    assert fleet.answer(batch(*(call("helper", prompt=p) for p in prompts))).outputs == [f"got {n}" for n in range(200)]
+    assert fleet.answer(batch(*(call("helper", prompt=p) for p in prompts))).outputs == [
+        f"got {n}" for n in range(200)
+    ]
 
 
 def test_a_sub_agents_approval_shows_on_its_parent_and_its_failure_is_one_item(fleet):
-    asking, refusing = fleet.script(call("gated", tag=unique()), "Approved."), fleet.script(Reply("", "refusal"))
-    run = fleet.start(batch(call("helper", prompt=asking), call("helper", prompt=refusing)), "Done.", context={"a": 1})
+    asking, refusing = (
+        fleet.script(call("gated", tag=unique()), "Approved."),
+        fleet.script(Reply("", "refusal")),
+    )
+    run = fleet.start(
+        batch(call("helper", prompt=asking), call("helper", prompt=refusing)), "Done.", context={"a": 1}
+    )
     reaches(run, "waiting")
     run.approve(pending(run)[0].id)
     approved, refused = fleet.finish(run).outputs

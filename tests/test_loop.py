@@ -12,14 +12,20 @@ from support.fleet import PATIENCE, Fleet, unique
 @pytest.fixture(scope="module", params=["ours", "prefork", "threads"])
 def fleet(request, tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp(request.param)) as fleet:
-        fleet.worker() if request.param == "ours" else fleet.worker("-P", request.param, "-c", "4", stock=True)
+        fleet.worker() if request.param == "ours" else fleet.worker(
+            "-P", request.param, "-c", "4", stock=True
+        )
         yield fleet
         assert fleet.claude.rejected == []
 
 
 def test_a_batch_comes_back_as_one_tool_result_in_invocation_order(fleet):
-    request = fleet.answer(batch(call("read", tag="slow", seconds=0.2), call("echo", value={"b": 1, "a": [None]})))
-    assert request.results == [[{"tool_name": "read", "output": "slow"}, {"tool_name": "echo", "output": {"b": 1, "a": [None]}}]]
+    request = fleet.answer(
+        batch(call("read", tag="slow", seconds=0.2), call("echo", value={"b": 1, "a": [None]}))
+    )
+    assert request.results == [
+        [{"tool_name": "read", "output": "slow"}, {"tool_name": "echo", "output": {"b": 1, "a": [None]}}]
+    ]
 
 
 def test_a_run_reports_its_answer_status_messages_and_cost(fleet):
@@ -30,7 +36,11 @@ def test_a_run_reports_its_answer_status_messages_and_cost(fleet):
     first, second = (request.usage for request in fleet.requests(run))
     usage = run.usage
     assert usage.turns == 2
-    assert usage.cache_read_input_tokens == first["cache_read_input_tokens"] + second["cache_read_input_tokens"] > 0
+    assert (
+        usage.cache_read_input_tokens
+        == first["cache_read_input_tokens"] + second["cache_read_input_tokens"]
+        > 0
+    )
     priced = usage.input_tokens * 4 + usage.output_tokens * 20 + usage.cache_read_input_tokens * 0.2
     assert usage.usd == pytest.approx((priced + usage.cache_creation_input_tokens * 8) / 1e6)
     assert fleet.app.run(run.id).result(0) == "All done."
@@ -41,10 +51,15 @@ def test_a_run_reports_its_answer_status_messages_and_cost(fleet):
 
 def test_string_arguments_nested_batches_and_native_calls_form_one_round(fleet):
     as_text = {"name": "echo", "arguments": '{"value": 2}'}
-    run = fleet.start([call("echo", value=1), batch(as_text, batch(call("echo", value=3))), call("nap", seconds=0)], "Done.")
+    run = fleet.start(
+        [call("echo", value=1), batch(as_text, batch(call("echo", value=3))), call("nap", seconds=0)], "Done."
+    )
     one, batched, pid = fleet.finish(run).results
     inner = [{"tool_name": "echo", "output": 3}]
-    assert (one, batched) == (1, [{"tool_name": "echo", "output": 2}, {"tool_name": "batch_tool", "output": inner}])
+    assert (one, batched) == (
+        1,
+        [{"tool_name": "echo", "output": 2}, {"tool_name": "batch_tool", "output": inner}],
+    )
     assert pid > 0
     assert len({made.id.rpartition("-")[0] for made in run.calls()}) == 1
 
@@ -68,14 +83,18 @@ def test_an_empty_or_malformed_batch_gets_an_error_result(fleet, given):
 
 
 def test_text_is_decoded_only_where_a_container_is_wanted(fleet):
-    sent = json.dumps([{"name": "typed", "arguments": {"numbers": "[1, 2]", "text": "[1]", "day": "2028-02-29"}}])
+    sent = json.dumps(
+        [{"name": "typed", "arguments": {"numbers": "[1, 2]", "text": "[1]", "day": "2028-02-29"}}]
+    )
     request = fleet.answer(call("batch_tool", invocations=sent))
     assert request.outputs == [[[1, 2], "[1]", "date", "a"]]
     assert request.messages[1]["content"][-1]["input"] == {"invocations": sent}
 
 
 def test_a_call_runs_in_a_chord_with_context_that_claude_cannot_see_or_set(fleet):
-    run = fleet.start(batch(call("whoami"), call("whoami", context={"tenant": "evil"})), "Done.", context={"tenant": "t-7"})
+    run = fleet.start(
+        batch(call("whoami"), call("whoami", context={"tenant": "evil"})), "Done.", context={"tenant": "t-7"}
+    )
     seen, forged = fleet.finish(run).outputs
     assert (seen["run"], seen["attempt"], seen["data"]) == (run.id, 1, {"tenant": "t-7"})
     assert (seen["call"], seen["chord"]) == (f"{seen['group']}-0", "celeriac.shop.turn")
@@ -111,7 +130,9 @@ def test_retries_keep_the_call_id_and_then_give_up(fleet):
 
 def test_a_timeout_frees_the_run_and_only_a_safe_call_is_retried(fleet):
     write, read, gate = unique(), unique(), unique()
-    run = fleet.start(batch(call("slow_write", tag=write, gate=gate), call("slow_read", tag=read, gate=gate)), "Done.")
+    run = fleet.start(
+        batch(call("slow_write", tag=write, gate=gate), call("slow_read", tag=read, gate=gate)), "Done."
+    )
     unsafe, safe = fleet.finish(run).outputs
     fleet.open(gate)
     assert "timed out" in unsafe and "unknown" in unsafe

@@ -34,7 +34,13 @@ def test_workers_and_waiters_outlive_a_restart_and_hold_finished_outcomes(own, p
 
 def test_cut_connections_lose_nothing(own):
     own.add_workers(2)
-    run = own.start(lambda t: batch(*(call("write", tag=f"{t.turn}.{n}", seconds=0.02) for n in range(4))) if t.turn < 5 else "Done.")
+    run = own.start(
+        lambda t: (
+            batch(*(call("write", tag=f"{t.turn}.{n}", seconds=0.02) for n in range(4)))
+            if t.turn < 5
+            else "Done."
+        )
+    )
     for turn in range(5):
         own.noted(f"start {turn}.0")
         for kind in ("normal", "pubsub"):
@@ -86,11 +92,15 @@ def test_a_server_with_snapshots_works_and_a_restart_pauses_runs_that_could_repe
 @pytest.mark.parametrize("pool", [(), ("-P", "threads")], ids=str)
 def test_tls_with_an_acl_user_works_and_no_password_reaches_a_log(tmp_path, pool):
     key, cert, port = tmp_path / "key", tmp_path / "cert", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1".split()
+    request = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
+    ).split()
     subprocess.run([*request, "-keyout", key, "-out", cert], check=True, capture_output=True)
     tls = ("--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key, "--tls-auth-clients", "no")
     server = RedisServer(tmp_path / "redis", *DURABLE, *tls)
-    server.client.execute_command(*"ACL SETUSER app on >s3cret@/x ~* &* +@all -@dangerous +info +config|get".split())
+    server.client.execute_command(
+        *"ACL SETUSER app on >s3cret@/x ~* &* +@all -@dangerous +info +config|get".split()
+    )
     url = f"rediss://app:s3cret%40%2Fx@127.0.0.1:{port}/2?ssl_ca_certs={cert}"
     with Fleet(tmp_path, redis=server, url=url) as fleet:
         worker = fleet.worker("-l", "debug", *pool)
@@ -105,19 +115,37 @@ def test_a_failover_under_sentinel_repeats_no_side_effect(tmp_path):
     master = RedisServer(tmp_path / "master", *DURABLE, "--repl-diskless-sync-delay", "0")
     replica = RedisServer(tmp_path / "replica", *DURABLE, "--replicaof", "127.0.0.1", master.port)
     port, config = free_port(), tmp_path / "sentinel.conf"
-    config.write_text(f"port {port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {master.port} 1\nsentinel down-after-milliseconds main 1500\n")
+    config.write_text(
+        f"port {port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
+        "sentinel down-after-milliseconds main 1500\n"
+    )
     with Fleet(tmp_path, redis=master, url=f"sentinel://127.0.0.1:{port}/0?master_name=main") as fleet:
         fleet.callback(replica.kill)
         until(lambda: master.client.info().get("slave0", {}).get("state") == "online")
         fleet.callback(Process([find_server(), config, "--sentinel"], tmp_path / "sentinel.log").kill)
-        until(lambda: listening(port) and any(r["master-link-status"] == "ok" for r in redis.Redis(port=port).sentinel_slaves("main")))
+        until(
+            lambda: (
+                listening(port)
+                and any(
+                    r["master-link-status"] == "ok" for r in redis.Redis(port=port).sentinel_slaves("main")
+                )
+            )
+        )
         worker = fleet.worker()
-        run = fleet.start(batch(call("write", tag="a", gate="go"), call("write", tag="b", gate="go")), call("write", tag="c"), "Done.")
+        run = fleet.start(
+            batch(call("write", tag="a", gate="go"), call("write", tag="b", gate="go")),
+            call("write", tag="c"),
+            "Done.",
+        )
         fleet.noted("start a", "start b")
         master.kill()
         fleet.open("go")
         fleet.finish(run)
-        assert ([made.output for made in run.calls()], len(fleet.ledger), worker.alive) == (list("abc"), 6, True)
+        assert ([made.output for made in run.calls()], len(fleet.ledger), worker.alive) == (
+            list("abc"),
+            6,
+            True,
+        )
 
 
 def test_an_unsafe_call_waits_for_the_replicas_and_a_safe_one_does_not(tmp_path):

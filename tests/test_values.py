@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -18,18 +19,36 @@ from support.fleet import PATIENCE, outputs
 
 TEXT = st.text(st.characters(codec=None), max_size=20)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT
-KEYS = st.sampled_from(["name", "arguments", "invocations", "each", "argument", "values", "from", "pointer", "value"])
+KEYS = st.sampled_from(
+    ["name", "arguments", "invocations", "each", "argument", "values", "from", "pointer", "value"]
+)
 JSON = st.recursive(
     SCALARS | st.sampled_from(["echo", "batch_tool", "value", "/0"]),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(KEYS | TEXT, inner, max_size=4) | inner.map(json.dumps),
+    lambda inner: (
+        st.lists(inner, max_size=4) | st.dictionaries(KEYS | TEXT, inner, max_size=4) | inner.map(json.dumps)
+    ),
 )
 INVOCATIONS = JSON | st.fixed_dictionaries(
     {"name": st.sampled_from(["echo", "batch_tool", "typed"])},
-    optional={"arguments": JSON, "each": st.fixed_dictionaries({"argument": KEYS}, optional={"values": JSON, "from": JSON})},
+    optional={
+        "arguments": JSON,
+        "each": st.fixed_dictionaries({"argument": KEYS}, optional={"values": JSON, "from": JSON}),
+    },
 )
-LEAVES = SCALARS | st.floats() | st.binary() | st.decimals(allow_nan=False) | st.dates() | st.datetimes() | st.timedeltas()
+LEAVES = (
+    SCALARS
+    | st.floats()
+    | st.binary()
+    | st.decimals(allow_nan=False)
+    | st.dates()
+    | st.datetimes()
+    | st.timedeltas()
+)
 LEAVES |= st.uuids() | st.fractions() | st.complex_numbers() | st.builds(object)
-PYTHON = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(LEAVES, inner) | st.frozensets(LEAVES))
+PYTHON = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(LEAVES, inner) | st.frozensets(LEAVES),
+)
 
 
 def odd(*names):
@@ -42,7 +61,7 @@ def test_any_python_value_becomes_strict_json_or_a_clear_refusal(value):
     try:
         output, _ = results.encode(value)
     except ValueError as error:
-        assert "no JSON form" in str(error) or "two keys" in str(error)
+        assert re.search("no JSON form|two keys|cannot be read", str(error))
     else:
         json.dumps(json.loads(output.decode()), allow_nan=False, ensure_ascii=False).encode()
 
@@ -70,7 +89,9 @@ def test_the_scanner_finds_each_invocation_however_the_stream_is_cut(invocations
 
 
 def test_odd_values_become_strict_json_with_no_digits_lost(fleet):
-    assert fleet.answer(odd("numbers", "dataclass", "bytes", "surrogate", "raises_surrogate", "exits")).outputs == [
+    assert fleet.answer(
+        odd("numbers", "dataclass", "bytes", "surrogate", "raises_surrogate", "exits")
+    ).outputs == [
         ["1.10", 3, "NaN", 2**80, [[1.5]]],
         {"x": 1, "day": "2028-02-29"},
         ["text", {"base64": "/wA="}],
@@ -82,9 +103,11 @@ def test_odd_values_become_strict_json_with_no_digits_lost(fleet):
 
 
 def test_what_cannot_be_encoded_fails_alone_and_says_that_the_tool_did_run(fleet):
-    *failed, fine = fleet.answer(odd("object", "circular", "endless", "huge", "broken_png", "dataclass")).outputs
+    *failed, fine = fleet.answer(
+        odd("object", "circular", "endless", "huge", "broken_png", "dataclass")
+    ).outputs
     assert all("The tool did run" in text for text in failed) and "64 MB" in failed[3]
-    assert fine["x"] == 1
+    assert fine == {"x": 1, "day": "2028-02-29"}
 
 
 def test_images_are_shrunk_on_arrival_and_follow_the_text_with_pdfs(fleet):
@@ -103,7 +126,11 @@ def test_attachments_beyond_a_rounds_share_can_be_fetched(fleet):
 
 def test_a_round_shares_one_budget_and_the_rest_can_be_paged_and_searched(fleet):
     reads = [call("read_result", ref="r1-3", offset=99_998), call("read_result", ref="r1-3", search="needle")]
-    run = fleet.start(batch(*[call("big", size=100_000, fill="é")] * 10, call("echo", value="small")), batch(*reads), "Done.")
+    run = fleet.start(
+        batch(*[call("big", size=100_000, fill="é")] * 10, call("echo", value="small")),
+        batch(*reads),
+        "Done.",
+    )
     page, search = fleet.finish(run).outputs
     shared = fleet.requests(run)[1]
     assert 90_000 < len(shared.tool_results[0]["content"].encode()) <= 100_000
@@ -115,7 +142,9 @@ def test_a_round_shares_one_budget_and_the_rest_can_be_paged_and_searched(fleet)
 def test_read_result_stays_within_its_run(fleet):
     other = fleet.start(call("echo", value="private"), "Done.")
     fleet.finish(other)
-    for text in fleet.answer(batch(call("read_result", ref=other.calls()[0].id), call("read_result", ref="r1-0"))).outputs:
+    for text in fleet.answer(
+        batch(call("read_result", ref=other.calls()[0].id), call("read_result", ref="r1-0"))
+    ).outputs:
         assert "No earlier turn of this run" in text
 
 
@@ -145,6 +174,14 @@ def test_a_prompt_is_repaired_or_refused_before_it_is_stored(fleet):
     assert run.result(PATIENCE) == "Done."
     fleet.scripts[f"{prompt}\ufffd"] = ["Repaired."]
     assert fleet.shop.clerk.start(f"{prompt}\ud83d").result(PATIENCE) == "Repaired."
-    for bad in ["", [], 7, [{"type": "tool_result"}], [{"type": "text", "text": "x", "y": 1}], File(b"junk"), "x" * 16_000_000]:
+    for bad in [
+        "",
+        [],
+        7,
+        [{"type": "tool_result"}],
+        [{"type": "text", "text": "x", "y": 1}],
+        File(b"junk"),
+        "x" * 16_000_000,
+    ]:
         with pytest.raises(InvalidInput):
             fleet.shop.clerk.start(bad)

@@ -66,12 +66,16 @@ def test_task_events_name_the_tool_and_the_run_and_keep_secrets_out(own, pool):
     worker = own.worker("-l", "info") if pool == "ours" else own.worker("-c", "2", "-l", "info", stock=True)
     seen, state = [], own.app.celery.events.State()
     with own.app.celery.connection() as connection:
-        receiver = own.app.celery.events.Receiver(connection, handlers={"*": lambda e: (seen.append(e), state.event(e))})
+        receiver = own.app.celery.events.Receiver(
+            connection, handlers={"*": lambda e: (seen.append(e), state.event(e))}
+        )
         thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
         thread.start()
         try:
             until(lambda: seen)
-            calls = batch(call("login", user="ann", password="hunter2"), call("fail", message="x" * 50 + "error-secret"))
+            calls = batch(
+                call("login", user="ann", password="hunter2"), call("fail", message="x" * 50 + "error-secret")
+            )
             run = own.start(calls, "Done.", context={"token": "context-secret"})
             own.finish(run)
             until(lambda: sum(task.ready for task in list(state.tasks.values())) == 4)
@@ -79,7 +83,11 @@ def test_task_events_name_the_tool_and_the_run_and_keep_secrets_out(own, pool):
             receiver.should_stop = True
             thread.join()
     tasks = {task.name: task for task in state.tasks.values()}
-    assert {name: task.state for name, task in tasks.items()} == {"clerk.turn": "SUCCESS", "login": "SUCCESS", "fail": "FAILURE"}
+    assert {name: task.state for name, task in tasks.items()} == {
+        "clerk.turn": "SUCCESS",
+        "login": "SUCCESS",
+        "fail": "FAILURE",
+    }
     assert (tasks["login"].args, tasks["login"].kwargs) == ("(user='ann')", repr({"run": run.id}))
     for secret in ("hunter2", "result-secret", "context-secret", "error-secret"):
         assert secret not in json.dumps(seen) + worker.log
@@ -93,8 +101,11 @@ def test_our_messages_equal_those_that_celery_writes(own):
     ours = json.loads(wire.task_message(signature, theirs["headers"]["origin"]))
     assert json.loads(ours.pop("body")) == json.loads(base64.b64decode(theirs.pop("body")))
     for message in (ours, theirs):
-        for differing in ("delivery_tag", "reply_to", "body_encoding"):
-            del message["properties"][differing]
+        # Celery also copies every option into the properties, where nothing reads it.
+        message["properties"] = {
+            key: message["properties"][key]
+            for key in ("correlation_id", "delivery_info", "delivery_mode", "priority")
+        }
     assert ours == theirs
 
 
@@ -102,7 +113,14 @@ def test_celerys_remote_control_sees_and_revokes_a_call(fleet):
     tag = unique()
     run = fleet.start(batch(call("attentive", tag=tag), call("echo", value=1)), "Done.")
     fleet.noted(f"start {tag}")
-    active = until(lambda: [t for tasks in (fleet.app.celery.control.inspect(limit=2, timeout=10).active() or {}).values() for t in tasks if tag in t["args"]])
+    active = until(
+        lambda: [
+            t
+            for tasks in (fleet.app.celery.control.inspect(limit=2, timeout=10).active() or {}).values()
+            for t in tasks
+            if tag in t["args"]
+        ]
+    )
     fleet.app.celery.control.revoke(active[0]["id"], terminate=True)
     revoked, other = fleet.finish(run).outputs
     assert "revoked" in revoked and other == 1

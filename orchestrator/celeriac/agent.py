@@ -57,7 +57,9 @@ class _Start:
 class Agent(Generic[Output]):
     """Made by `app.agent(...)`."""
 
-    def __init__(self, definition: Definition, toolbox: Toolbox, service: Callable[[], Service], starter: Any) -> None:
+    def __init__(
+        self, definition: Definition, toolbox: Toolbox, service: Callable[[], Service], starter: Any
+    ) -> None:
         self.name, self.definition = definition.name, definition
         self._toolbox, self._service, self._starter = toolbox, service, starter
         self._frozen: tuple[Spec, str, bytes] | None = None
@@ -65,21 +67,34 @@ class Agent(Generic[Output]):
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
-    def start(self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None) -> Run[Output]:
+    def start(
+        self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
+    ) -> Run[Output]:
         """Returns at once. The same `id` twice starts one run. Tools see `context`; Claude does not."""
         start = self._prepare(prompt, id, context)
         engine_loop.wait(self._store(start))
         return self._run(start.id)
 
-    async def astart(self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None) -> Run[Output]:
+    async def astart(
+        self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
+    ) -> Run[Output]:
         # Attachments are read and shrunk, which takes too long for the caller's loop.
         plain = isinstance(prompt, str)
-        start = self._prepare(prompt, id, context) if plain else await asyncio.to_thread(self._prepare, prompt, id, context)
+        start = (
+            self._prepare(prompt, id, context)
+            if plain
+            else await asyncio.to_thread(self._prepare, prompt, id, context)
+        )
         await engine_loop.wait_async(self._store(start))
         return self._run(start.id)
 
     def start_on_commit(
-        self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None, using: str | None = None
+        self,
+        prompt: prompts.Prompt,
+        *,
+        id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        using: str | None = None,
     ) -> Run[Output]:
         """Start when Django's transaction commits, and not at all if it rolls back."""
         from django.db import transaction
@@ -88,13 +103,24 @@ class Agent(Generic[Output]):
         transaction.on_commit(lambda: engine_loop.wait(self._store(start)), using=using)
         return self._run(start.id)
 
-    def signature(self, prompt: prompts.Prompt | None = None, *, context: Mapping[str, Any] | None = None) -> Any:
+    def signature(
+        self, prompt: prompts.Prompt | None = None, *, context: Mapping[str, Any] | None = None
+    ) -> Any:
         """A Celery signature that starts a run and returns its id, which is the task's.
 
         In a chain, the previous task's result is the prompt, or follows the one given here.
         """
-        given = {"prompt": [] if prompt is None else prompts.to_blocks(prompt), "context": prompts.encode_context(context).decode()}
-        return self._starter.signature((), {"agent": self.name, **given}, queue=self._service().turn_queue, argsrepr=f"({self.name})", kwargsrepr="{}")
+        given = {
+            "prompt": [] if prompt is None else prompts.to_blocks(prompt),
+            "context": prompts.encode_context(context).decode(),
+        }
+        return self._starter.signature(
+            (),
+            {"agent": self.name, **given},
+            queue=self._service().turn_queue,
+            argsrepr=f"({self.name})",
+            kwargsrepr="{}",
+        )
 
     s = signature
 
@@ -108,7 +134,9 @@ class Agent(Generic[Output]):
             # The call's id names the child, and one step starts it and parks the call.
             answer = await self._store(self._prepare(prompt, claim.job, None), claim)
             if answer.refused == "depth":
-                raise ToolError(f"Sub-agents nest at most {answer.value['detail']} deep. Do this task yourself.")
+                raise ToolError(
+                    f"Sub-agents nest at most {answer.value['detail']} deep. Do this task yourself."
+                )
             return jobs.LOST if answer.refused == "stale" else jobs.SETTLED
 
         return delegate
@@ -118,7 +146,11 @@ class Agent(Generic[Output]):
 
     def _prepare(self, prompt: prompts.Prompt, id: str | None, context: Mapping[str, Any] | None) -> _Start:
         run_id = new_id() if id is None else prompts.check_id(id)
-        about = {"gen_ai.provider.name": "anthropic", "gen_ai.agent.name": self.name, "gen_ai.conversation.id": run_id}
+        about = {
+            "gen_ai.provider.name": "anthropic",
+            "gen_ai.agent.name": self.name,
+            "gen_ai.conversation.id": run_id,
+        }
         with telemetry.span("invoke_agent", self.name, about) as span:
             return _Start(run_id, prompts.to_blocks(prompt), prompts.encode_context(context), span.carrier())
 
@@ -138,7 +170,9 @@ class Agent(Generic[Output]):
         args = {"id": start.id, "round": new_id(), "run": run | {k: v for k, v in optional.items() if v}}
         blobs = (frozen, prompts.user_message(start.blocks), start.context)
         if parent:  # Part of a run under way, so it outlasts an outage and a full Redis.
-            return await Storage(service.node, patient=True).call("start", args | {"claim": parent.ref}, *blobs)
+            return await Storage(service.node, patient=True).call(
+                "start", args | {"claim": parent.ref}, *blobs
+            )
         return await Storage(service.node).change("start", args, *blobs, new_work=True)
 
     def _freeze(self) -> tuple[Spec, str, bytes]:
@@ -152,10 +186,15 @@ class Agent(Generic[Output]):
         offered = [*theirs, *(tool.definition for tool in tools), batch.DEFINITION]
         names = [tool["name"] for tool in offered if "name" in tool]
         if twice := {name for name in names if names.count(name) > 1}:
-            raise DefinitionError(f"Agent '{self.name}' has two tools named '{min(twice)}'. Rename or remove one.")
+            raise DefinitionError(
+                f"Agent '{self.name}' has two tools named '{min(twice)}'. Rename or remove one."
+            )
         rules = {tool.name: tool.rules() for tool in tools}
         below = [(agent._frozen or agent._freeze())[0] for agent in definition.sub_agents]
-        waits = any(r.gated or r.ask_if_lost or r.name == "sleep" or (r.timeout or 0) > _SLOW_TIMEOUT for r in rules.values())
+        waits = any(
+            r.gated or r.ask_if_lost or r.name == "sleep" or (r.timeout or 0) > _SLOW_TIMEOUT
+            for r in rules.values()
+        )
         spec = Spec(
             system=definition.system,
             tools=offered,

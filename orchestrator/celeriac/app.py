@@ -61,7 +61,9 @@ class Celeriac:
         retention: timedelta | float | None = None,
     ) -> None:
         if client is not None and not callable(client):
-            raise DefinitionError("client= takes a factory, so that each worker makes its own: client=lambda: Anthropic().")
+            raise DefinitionError(
+                "client= takes a factory, so that each worker makes its own: client=lambda: Anthropic()."
+            )
         if retention is not None and not seconds(retention) > 0:
             raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
         self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
@@ -72,12 +74,18 @@ class Celeriac:
         self.service = Service(name, self._locate, work, celery, turn_queue)
         self.celery = self.service.celery
         # Acked late and named by the task's id, so a redelivered message starts one run.
-        retrying = {"autoretry_for": (RedisUnavailable, RedisFull), "retry_backoff": True, "max_retries": None}
+        retrying = {
+            "autoretry_for": (RedisUnavailable, RedisFull),
+            "retry_backoff": True,
+            "max_retries": None,
+        }
 
         def start(task: Any, *args: Any, **kwargs: Any) -> str:
             return self._start_from_task(task.request.id, *args, **kwargs)
 
-        self._starter = self.celery.task(name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True, **retrying)(start)
+        self._starter = self.celery.task(
+            name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True, **retrying
+        )(start)
 
     if not TYPE_CHECKING:
 
@@ -101,7 +109,13 @@ class Celeriac:
         return register if function is None else register(function)
 
     def mcp(
-        self, server: Any, *, prefix: str = "", only: Sequence[str] | None = None, trusted: bool = False, **options: Unpack[ToolOptions]
+        self,
+        server: Any,
+        *,
+        prefix: str = "",
+        only: Sequence[str] | None = None,
+        trusted: bool = False,
+        **options: Unpack[ToolOptions],
     ) -> ToolSource:
         """An MCP server's tools, for an agent's `tools`. `server` is a URL or a command.
 
@@ -170,9 +184,13 @@ class Celeriac:
     async def arun(self, id: str) -> Run[Any]:
         return self._handle(await engine_loop.wait_async(self.storage.run(prompts.check_id(id))))
 
-    def runs(self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0) -> list[Run[Any]]:
+    def runs(
+        self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0
+    ) -> list[Run[Any]]:
         """Those that need a person first, then the newest."""
-        records, _ = engine_loop.wait(self.storage.listing(agent, status and read_status(status), offset, limit))
+        records, _ = engine_loop.wait(
+            self.storage.listing(agent, status and read_status(status), offset, limit)
+        )
         return [self._handle(record) for record in records]
 
     def import_run(self, exported: str) -> Run[Any]:
@@ -183,10 +201,14 @@ class Celeriac:
         """Delete ended runs, with their sub-agents. Returns how many."""
         if older_than is None and status is None:
             raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
-        return engine_loop.wait(archive.prune(self.storage, seconds(older_than or 0), read_status(status) if status else None))
+        return engine_loop.wait(
+            archive.prune(self.storage, seconds(older_than or 0), read_status(status) if status else None)
+        )
 
     @contextlib.contextmanager
-    def local(self, *, slots: int = DEFAULT_SLOTS, folder: str | os.PathLike[str] = FOLDER) -> Iterator["Celeriac"]:
+    def local(
+        self, *, slots: int = DEFAULT_SLOTS, folder: str | os.PathLike[str] = FOLDER
+    ) -> Iterator["Celeriac"]:
         """Run a worker inside this process and, unless there is a URL, a private Redis in `folder`."""
         url = None if self.service.attached else self.given_url()
         redis = contextlib.nullcontext(url) if url else private_redis(Path(folder))
@@ -220,7 +242,12 @@ class Celeriac:
 
     def _handle(self, record: RunRecord) -> Run[Any]:
         agent = self.registry.agents.get(record.agent)
-        return Run(lambda: self.service.node, record.id, record.agent, agent.definition.setup.output if agent else None)
+        return Run(
+            lambda: self.service.node,
+            record.id,
+            record.agent,
+            agent.definition.setup.output if agent else None,
+        )
 
     def given_url(self) -> str | None:
         """None if the app would use a private Redis."""
@@ -236,7 +263,13 @@ class Celeriac:
             "in this folder or use `with app.local():`."
         )
 
-    def _start_from_task(self, task_id: str, *earlier: Any, agent: str, prompt: list[Any], context: str) -> str:
-        texts = [r if isinstance(r, str) else prompts.encode_value(r, "The result")[0].decode() for r in earlier if r is not None]
+    def _start_from_task(
+        self, task_id: str, *earlier: Any, agent: str, prompt: list[Any], context: str
+    ) -> str:
+        texts = [
+            r if isinstance(r, str) else prompts.encode_value(r, "The result")[0].decode()
+            for r in earlier
+            if r is not None
+        ]
         data = msgspec.json.decode(context) if context else None
         return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id

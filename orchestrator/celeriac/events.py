@@ -75,7 +75,16 @@ class CallEnded(CallEvent, tag="call_ended"):
 
 
 _decoder: Any = msgspec.json.Decoder(
-    StatusChanged | Text | Discarded | Reply | Message | CallQueued | CallStarted | CallProgress | CallWaiting | CallEnded
+    StatusChanged
+    | Text
+    | Discarded
+    | Reply
+    | Message
+    | CallQueued
+    | CallStarted
+    | CallProgress
+    | CallWaiting
+    | CallEnded
 )
 
 

@@ -36,8 +36,13 @@ class Registry:
 
     def add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
         if isinstance(origin, Agent):
-            about = origin.definition.description or f"Hand a task to the agent '{origin.name}', and get its answer."
-            tool = builtin(origin.as_tool(), **{"name": origin.name, "description": about, "idempotent": True} | options)
+            about = (
+                origin.definition.description
+                or f"Hand a task to the agent '{origin.name}', and get its answer."
+            )
+            tool = builtin(
+                origin.as_tool(), **{"name": origin.name, "description": about, "idempotent": True} | options
+            )
         elif origin is sleep:
             tool = builtin(sleep, **{"read_only": True} | options)
         elif is_task(origin):
@@ -51,7 +56,9 @@ class Registry:
         return tool
 
     def declare_queues(self) -> None:
-        named = {tool.options.queue for tool in self.toolbox.tools.values()} | {s.queue for s in self.toolbox.sources}
+        named = {tool.options.queue for tool in self.toolbox.tools.values()} | {
+            s.queue for s in self.toolbox.sources
+        }
         for queue in named - {TURN_QUEUE}:
             self._service().declare_queue(queue)
 
@@ -63,7 +70,9 @@ class Registry:
         for entry in entries:
             if isinstance(entry, Mapping):
                 if entry.get("type", "custom") == "custom":
-                    raise DefinitionError(f"Agent '{agent}': the tool {entry.get('name')!r} has no code. Pass its function.")
+                    raise DefinitionError(
+                        f"Agent '{agent}': the tool {entry.get('name')!r} has no code. Pass its function."
+                    )
                 entry = {key: value for key, value in entry.items() if key != "cache_control"}
             elif isinstance(entry, str):
                 if entry not in self.toolbox.tools:
@@ -72,7 +81,9 @@ class Registry:
             elif not any(entry is source for source in self.toolbox.sources):
                 entry = self.toolbox.made_from(entry) or self.add_tool(entry, {})
             if entry in resolved:
-                raise DefinitionError(f"Agent '{agent}' lists {getattr(entry, 'name', entry)!r} twice. Remove one.")
+                raise DefinitionError(
+                    f"Agent '{agent}' lists {getattr(entry, 'name', entry)!r} twice. Remove one."
+                )
             resolved.append(entry)
         return [*resolved, self._read_result]
 
@@ -81,14 +92,20 @@ class Registry:
 
     def turn_handler(self, name: str) -> Handler | None:
         agent = self.agents.get(name)
-        return agent and Handler(partial(take_turn, agent.definition.setup, self.claude.get(), self._storage()), engine_loop)
+        if agent is None:
+            return None
+        return Handler(
+            partial(take_turn, agent.definition.setup, self.claude.get(), self._storage()), engine_loop
+        )
 
     def call_handler(self, name: str) -> Handler | None:
         if name == notify.NAME:
             return Handler(partial(notify.notify, self._attached_celery or self._service().celery), None)
         tool = self.toolbox.find(name)
-        if tool is None or not tool.is_async:
-            return tool and Handler(partial(call.run, tool, self._report_progress), None)
+        if tool is None:
+            return None
+        if not tool.is_async:
+            return Handler(partial(call.run, tool, self._report_progress), None)
         loop = engine_loop if tool.options.queue == TURN_QUEUE else tool_loop
         return Handler(partial(call.run_async, tool, self._report_progress), loop)
 

@@ -69,25 +69,49 @@ class Fleet(contextlib.ExitStack):
 
     def spawn(self, *command, env=None, cwd=None, name=None):
         merged = {key: value for key, value in (self.env | (env or {})).items() if value is not None}
-        process = Process(command, self.folder / f"{name or unique('process')}.log", merged, cwd or self.folder)
+        process = Process(
+            command, self.folder / f"{name or unique('process')}.log", merged, cwd or self.folder
+        )
         self.callback(process.kill)
         return process
 
     def worker(self, *flags, stock=False, wait=True, env=None, runner=(), cwd=None):
         name = unique("w")
-        command = ["celery", "-A", self.spec, "worker", "--without-mingle"] if stock else ["celeriac", "worker", "-A", self.spec]
-        worker = self.spawn(*runner, sys.executable, "-m", *command, "-n", f"{name}@test", "-l", "warning", *flags, env=env, cwd=cwd, name=name)
+        command = (
+            ["celery", "-A", self.spec, "worker", "--without-mingle"]
+            if stock
+            else ["celeriac", "worker", "-A", self.spec]
+        )
+        worker = self.spawn(
+            *runner,
+            sys.executable,
+            "-m",
+            *command,
+            "-n",
+            f"{name}@test",
+            "-l",
+            "warning",
+            *flags,
+            env=env,
+            cwd=cwd,
+            name=name,
+        )
         worker.name = f"{name}@test"
         self.workers.append(worker)
         return self.ready(worker) if wait else worker
 
     def ready(self, worker, app=None):
         storage = (app or self.app).storage
-        worker.wait_for(lambda: worker.name in [w.worker for w in engine_loop.wait(views.workers(storage))], "a worker")
+        worker.wait_for(
+            lambda: worker.name in [w.worker for w in engine_loop.wait(views.workers(storage))], "a worker"
+        )
         return worker
 
     def add_workers(self, count, *flags, **options):
-        return [self.ready(worker) for worker in [self.worker(*flags, wait=False, **options) for _ in range(count)]]
+        return [
+            self.ready(worker)
+            for worker in [self.worker(*flags, wait=False, **options) for _ in range(count)]
+        ]
 
     def restart_everything(self):
         for worker in self.workers:
@@ -99,7 +123,9 @@ class Fleet(contextlib.ExitStack):
     def cli(self, *arguments, input=None, code=0):
         command = [sys.executable, "-m", "celeriac", *map(str, arguments)]
         env = self.env | {"CELERIAC_APP": self.spec}
-        done = subprocess.run(command, env=env, cwd=self.folder, input=input or b"", capture_output=True, timeout=PATIENCE)
+        done = subprocess.run(
+            command, env=env, cwd=self.folder, input=input or b"", capture_output=True, timeout=PATIENCE
+        )
         assert done.returncode == code, done.stderr.decode()
         return done.stdout.decode() if code == 0 else done.stdout.decode() + done.stderr.decode()
 

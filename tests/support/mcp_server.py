@@ -13,8 +13,10 @@ from support.values import png
 
 class Paged(MCPServer):
     async def _handle_list_tools(self, context, params):
-        tools, at = await self.list_tools(), int(params and params.cursor or 0)
-        return ListToolsResult(tools=tools[at : at + 2], next_cursor=str(at + 2) if at + 2 < len(tools) else None)
+        tools, at = await self.list_tools(), int((params and params.cursor) or 0)
+        return ListToolsResult(
+            tools=tools[at : at + 2], next_cursor=str(at + 2) if at + 2 < len(tools) else None
+        )
 
 
 server = Paged("test")

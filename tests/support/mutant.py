@@ -8,7 +8,10 @@ from support.shop import app as app
 
 CHANGES = {
     "fencing": [
-        ("job.token == args.token and job or nil", "(job.token == args.token or args.verdict) and job or nil"),
+        (
+            "job.token == args.token and job or nil",
+            "(job.token == args.token or args.verdict) and job or nil",
+        ),
         ("local job = holders.release(args)\n", "local job = holders.release(args) or jobs.claimed(args)\n"),
     ],
     "rescuer": [("local overdue = sweep(args)", "local overdue = nil")],

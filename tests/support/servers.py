@@ -49,7 +49,13 @@ class Process:
         self.log_path = Path(log)
         with open(log, "ab") as output:
             self.popen = subprocess.Popen(
-                [str(part) for part in command], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd, start_new_session=True
+                [str(part) for part in command],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
             )
         self.pid = self.popen.pid
 
@@ -81,7 +87,17 @@ class RedisServer:
     def __init__(self, folder, *settings, host="127.0.0.1", runner=()):
         self.folder, self.host, self.port = Path(folder), host, free_port()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._command = [*runner, find_server(), "--port", self.port, "--bind", host, "--dir", folder, *settings]
+        self._command = [
+            *runner,
+            find_server(),
+            "--port",
+            self.port,
+            "--bind",
+            host,
+            "--dir",
+            folder,
+            *settings,
+        ]
         self.url = f"redis://{host}:{self.port}/0"
         self.client = redis.Redis(host, self.port)
         self.start()

@@ -80,7 +80,9 @@ def make(name="shop", url=None, **options):
         return os.getpid()
 
     @app.tool
-    def typed(numbers: list[int], text: str = "", day: date | None = None, unit: Literal["a", "b"] = "a") -> list:
+    def typed(
+        numbers: list[int], text: str = "", day: date | None = None, unit: Literal["a", "b"] = "a"
+    ) -> list:
         """Say what arrived.
 
         Args:
@@ -106,8 +108,17 @@ def make(name="shop", url=None, **options):
     @app.tool
     def whoami(context: Context) -> dict:
         request = celery.current_task.request
-        found = {"run": context.run_id, "call": context.call_id, "attempt": context.attempt, "data": context.data}
-        return found | {"group": request.group, "chord": request.chord["task"], "has_key": "ANTHROPIC_API_KEY" in os.environ}
+        found = {
+            "run": context.run_id,
+            "call": context.call_id,
+            "attempt": context.attempt,
+            "data": context.data,
+        }
+        return found | {
+            "group": request.group,
+            "chord": request.chord["task"],
+            "has_key": "ANTHROPIC_API_KEY" in os.environ,
+        }
 
     @app.tool(read_only=True)
     def odd(name: str) -> object:
@@ -173,4 +184,6 @@ def make(name="shop", url=None, **options):
     )
 
 
-app = make(os.environ.get("SHOP_NAME", "shop"), retention=float(os.environ.get("SHOP_RETENTION", 0)) or None).app
+app = make(
+    os.environ.get("SHOP_NAME", "shop"), retention=float(os.environ.get("SHOP_RETENTION", 0)) or None
+).app

@@ -17,13 +17,25 @@ def shared(n: int) -> int:
 
 def make(broker, backend, url):
     celery = Celery("theirs", broker=broker, backend=backend, set_as_current=False)
-    celery.conf.update(task_default_queue="work", task_routes={"routed": {"queue": "special"}}, task_time_limit=2, task_soft_time_limit=1)
+    celery.conf.update(
+        task_default_queue="work",
+        task_routes={"routed": {"queue": "special"}},
+        task_time_limit=2,
+        task_soft_time_limit=1,
+    )
 
     @celery.task(name="routed", bind=True, shared=False)
     def routed(self) -> str:
         return self.request.delivery_info["routing_key"]
 
-    @celery.task(name="autoretried", bind=True, autoretry_for=(OSError,), max_retries=2, default_retry_delay=0.1, shared=False)
+    @celery.task(
+        name="autoretried",
+        bind=True,
+        autoretry_for=(OSError,),
+        max_retries=2,
+        default_retry_delay=0.1,
+        shared=False,
+    )
     def autoretried(self, succeed_on: int) -> int:
         note(f"autoretried {succeed_on}")
         if self.request.retries < succeed_on:

@@ -61,6 +61,7 @@ ODD = {
     "endless": lambda: itertools.repeat("x" * 1000),
     "huge": lambda: "x" * (65 << 20),
     "heavy_png": lambda: png(1450, 1450, noisy=True),
+    "full_png": lambda: png(700, 700, noisy=True),
     "wide_png": lambda: png(2100, 10),
     "small_png": lambda: png(4, 4),
     "broken_png": lambda: png(50, 50, noisy=True)[:200],

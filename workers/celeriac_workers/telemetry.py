@@ -55,8 +55,11 @@ def span(
     operation: str, subject: str, attributes: Mapping[str, Any], parent: Mapping[str, str] | None = None
 ) -> contextlib.AbstractContextManager[Span]:
     """A span by the GenAI conventions. It never holds prompts, arguments, results or error text."""
-    trace = sys.modules.get("opentelemetry.trace")
-    if trace is None or isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    # Another thread may be half way through importing it.
+    if not hasattr(trace, "get_tracer_provider") or isinstance(
+        trace.get_tracer_provider(), trace.ProxyTracerProvider
+    ):
         return _NO_SPAN
     return _recording(operation, subject, attributes, parent)
 

@@ -1,0 +1,1 @@
+from desk import celery as celery

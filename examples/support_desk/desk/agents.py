@@ -20,7 +20,10 @@ app.tool(tasks.refund, approval=True, key="order_id")
 support = app.agent(
     "support",
     tools=[look_up, tasks.refund],
-    system="Help the customer. Look an order up before you refund it, and again if a refund's outcome is unknown.",
+    system=(
+        "Help the customer. Look an order up before you refund it, and again if a refund's "
+        "outcome is unknown."
+    ),
 )
 
 

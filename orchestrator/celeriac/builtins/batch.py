@@ -23,8 +23,14 @@ _EACH = {
     "properties": {
         "argument": {"type": "string", "description": "The argument that takes each value."},
         "values": {"type": "array"},
-        "from": {"type": "string", "description": "A tool's name, for its latest result, or a ref such as r2-0."},
-        "pointer": {"type": "string", "description": "A JSON pointer to the list in that result, such as /files."},
+        "from": {
+            "type": "string",
+            "description": "A tool's name, for its latest result, or a ref such as r2-0.",
+        },
+        "pointer": {
+            "type": "string",
+            "description": "A JSON pointer to the list in that result, such as /files.",
+        },
     },
     "required": ["argument"],
 }
@@ -43,7 +49,10 @@ DEFINITION: dict[str, Any] = {
                     "type": "object",
                     "properties": {
                         "name": {"type": "string", "description": "The tool to call."},
-                        "arguments": {"type": "object", "description": "Its arguments, as for a direct call."},
+                        "arguments": {
+                            "type": "object",
+                            "description": "Its arguments, as for a direct call.",
+                        },
                         "each": _EACH,
                     },
                     "required": ["name"],

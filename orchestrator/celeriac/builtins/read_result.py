@@ -45,7 +45,11 @@ def make_read_result(storage: Callable[[], Storage]) -> Callable[..., Any]:
             [[stored]] = await storage().job_data([job.id], "media" if attachment else "out")
             if attachment:
                 return _attachment(stored, attachment)
-            text = msgspec.json.decode(stored) if stored.startswith(b'"') and not job.failure else stored.decode()
+            text = (
+                msgspec.json.decode(stored)
+                if stored.startswith(b'"') and not job.failure
+                else stored.decode()
+            )
         return _search(text, search, offset) if search else _page(text, offset, limit)
 
     return read_result
@@ -55,10 +59,17 @@ async def _lines(storage: Storage, turn: int, calls: list[JobRecord]) -> str:
     lines = []
     for first in range(0, len(calls), 100):  # In parts, since each result may be large.
         part = calls[first : first + 100]
-        for slot, (call, data) in enumerate(zip(part, await storage.job_data([c.id for c in part], "in", "out"), strict=True), first):
-            given, out = (text[:_PER_CALL_IN_A_LISTING].decode(errors="ignore").replace("\n", " ") for text in data)
+        for slot, (call, data) in enumerate(
+            zip(part, await storage.job_data([c.id for c in part], "in", "out"), strict=True), first
+        ):
+            given, out = (
+                text[:_PER_CALL_IN_A_LISTING].decode(errors="ignore").replace("\n", " ") for text in data
+            )
             cut = " [cut]" if call.size > _PER_CALL_IN_A_LISTING else ""
-            lines.append(f"{references.reference(turn, slot)} {call.name} {given} {'error' if call.failure else 'output'}: {out}{cut}")
+            lines.append(
+                f"{references.reference(turn, slot)} {call.name} {given} "
+                f"{'error' if call.failure else 'output'}: {out}{cut}"
+            )
     return "\n".join(lines)
 
 
@@ -68,9 +79,20 @@ def _page(text: str, offset: int, limit: int) -> dict[str, Any]:
 
 
 def _search(text: str, wanted: str, offset: int) -> dict[str, Any]:
-    found = list(itertools.islice(re.compile(re.escape(wanted), re.IGNORECASE).finditer(text, min(offset, len(text))), _MATCHES + 1))
-    matches = [{"offset": m.start(), "text": text[max(m.start() - _AROUND, 0) : m.end() + _AROUND]} for m in found[:_MATCHES]]
-    return {"length": len(text), "next_offset": found[-1].start() if len(found) > _MATCHES else None, "matches": matches}
+    found = list(
+        itertools.islice(
+            re.compile(re.escape(wanted), re.IGNORECASE).finditer(text, min(offset, len(text))), _MATCHES + 1
+        )
+    )
+    matches = [
+        {"offset": m.start(), "text": text[max(m.start() - _AROUND, 0) : m.end() + _AROUND]}
+        for m in found[:_MATCHES]
+    ]
+    return {
+        "length": len(text),
+        "next_offset": found[-1].start() if len(found) > _MATCHES else None,
+        "matches": matches,
+    }
 
 
 def _attachment(stored: bytes, number: int) -> jobs.Verdict:

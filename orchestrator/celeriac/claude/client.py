@@ -56,7 +56,9 @@ class Claude:
         # Events stay plain dicts: the SDK's models cost more than the rest of a turn, and its
         # accumulator is quadratic in a long tool call.
         arguments: dict[str, Any] = {"cast_to": object, "stream": True}
-        arguments["options"] = {"headers": {"anthropic-beta": ",".join(request.betas)}} if request.betas else {}
+        arguments["options"] = (
+            {"headers": {"anthropic-beta": ",".join(request.betas)}} if request.betas else {}
+        )
         if type(client) in (anthropic.Anthropic, anthropic.AsyncAnthropic):
             arguments["content"] = msgspec.json.encode(request.body)
         else:
@@ -64,9 +66,12 @@ class Claude:
 
         if not asyncio.iscoroutinefunction(client.post):
             return await _stream_in_thread(
-                lambda: client.post("/v1/messages", stream_cls=anthropic.Stream[object], **arguments), on_event
+                lambda: client.post("/v1/messages", stream_cls=anthropic.Stream[object], **arguments),
+                on_event,
             )
-        async with await client.post("/v1/messages", stream_cls=anthropic.AsyncStream[object], **arguments) as events:
+        async with await client.post(
+            "/v1/messages", stream_cls=anthropic.AsyncStream[object], **arguments
+        ) as events:
             async for event in events:
                 on_event(event)
 

@@ -16,9 +16,13 @@ class OutputType:
             self._adapter = pydantic.TypeAdapter(kind)
             self._schema = self._adapter.json_schema()
         except pydantic.PydanticUserError as error:
-            raise DefinitionError(f"Agent '{agent}': output={kind!r} has no JSON schema. Use a pydantic model.") from error
+            raise DefinitionError(
+                f"Agent '{agent}': output={kind!r} has no JSON schema. Use a pydantic model."
+            ) from error
         if problem := _unsupported(self._schema, self._schema.get("$defs", {}), ()):
-            raise DefinitionError(f"Agent '{agent}': the API cannot produce output={kind!r}, which {problem}.")
+            raise DefinitionError(
+                f"Agent '{agent}': the API cannot produce output={kind!r}, which {problem}."
+            )
         # The API wants an object at the root.
         self._wrapped = self._schema.get("type") != "object"
 

@@ -11,7 +11,8 @@ from celeriac.errors import DefinitionError
 from celeriac_workers.text import repair
 
 _PARAMS = frozenset(
-    "max_tokens tool_choice thinking output_config cache_control container metadata stop_sequences service_tier "
+    "max_tokens tool_choice thinking output_config cache_control container metadata stop_sequences "
+    "service_tier "
     "speed inference_geo diagnostics context_management mcp_servers fallbacks billing_policy "
     "server_timeout_minutes betas extra_body".split()
 )

@@ -60,12 +60,17 @@ class Reply:
             case "content_block_stop":
                 self._close()
             case "message_start":
-                self.model, self.usage = event["message"].get("model", ""), event["message"].get("usage") or {}
+                self.model, self.usage = (
+                    event["message"].get("model", ""),
+                    event["message"].get("usage") or {},
+                )
                 self.stop["container"] = event["message"].get("container")
             case "message_delta":
                 self._close()
                 self.stop |= {key: value for key, value in event["delta"].items() if value is not None}
-                self.usage |= {key: value for key, value in (event.get("usage") or {}).items() if value is not None}
+                self.usage |= {
+                    key: value for key, value in (event.get("usage") or {}).items() if value is not None
+                }
 
     def _add(self, delta: dict[str, Any]) -> None:
         if field := _PIECES.get(delta["type"]):

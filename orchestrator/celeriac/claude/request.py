@@ -54,7 +54,9 @@ def build(
     summarizing = compacts and (tries.too_long or _needs_summary(messages, memo))
     if summarizing:
         body |= {"compaction": {"type": "summarize"}, "stop_sequences": None}
-        body["output_config"] = {k: v for k, v in body.get("output_config", {}).items() if k != "format"} or None
+        body["output_config"] = {
+            k: v for k, v in body.get("output_config", {}).items() if k != "format"
+        } or None
     if summarizing or memo.summarized:
         betas.append(ON_DEMAND_BETA)
     elif compacts:
@@ -96,9 +98,12 @@ def next_memo(memo: Memo, request: Request, reply: Reply, reply_at: int) -> Memo
     paused = reply.stop_reason in ("pause_turn", "compaction")
     return Memo(
         live=reply_at if reply.has_summary else memo.live,
-        tokens=0 if request.summarizing else prompt_tokens(reply.usage) + (reply.usage.get("output_tokens") or 0),
+        tokens=0
+        if request.summarizing
+        else prompt_tokens(reply.usage) + (reply.usage.get("output_tokens") or 0),
         summarized=memo.summarized or request.summarizing,
-        hold_inbox=reply.stop_reason == "pause_turn" or (reply.stop_reason == "tool_use" and reply.has_open_server_call),
+        hold_inbox=reply.stop_reason == "pause_turn"
+        or (reply.stop_reason == "tool_use" and reply.has_open_server_call),
         pauses=memo.pauses + 1 if paused else 0,
         slow=memo.slow,
         container=reply.stop.get("container") or memo.container,

@@ -94,7 +94,13 @@ def after_error(error: Exception, tries: Tries, *, summarizing: bool) -> Step:
     if isinstance(error, anthropic.APIConnectionError | OSError):
         return _transient(f"cannot reach the API ({type(error).__name__})", tries)
     if isinstance(error, NoClient) or "authentication" in str(error) or "credentials" in repr(error).lower():
-        return Halt("paused", f"The worker that takes turns has no usable credentials ({error}). Set ANTHROPIC_API_KEY there, then resume.")
+        return Halt(
+            "paused",
+            (
+                f"The worker that takes turns has no usable credentials ({error}). "
+                "Set ANTHROPIC_API_KEY there, then resume."
+            ),
+        )
     return _discard(f"the reply could not be read ({type(error).__name__})", tries)
 
 
@@ -118,12 +124,16 @@ def _after_refusal(error: Any, tries: Tries, summarizing: bool) -> Step:
     permanent = permanent or (400 <= status < 500 and status not in (408, 409))
     if {"true": False, "false": True}.get(error.response.headers.get("x-should-retry"), permanent):
         return Halt("failed", said)
-    return _transient(f"the API answered {kind if error.type else status}", tries, _retry_after(error.response.headers))
+    return _transient(
+        f"the API answered {kind if error.type else status}", tries, _retry_after(error.response.headers)
+    )
 
 
 def _transient(note: str, tries: Tries, asked: float | None = None) -> Retry:
     backoff = min(0.5 * 2 ** min(tries.errors, 10), _LONGEST_BACKOFF) * random.uniform(0.75, 1)
-    return Retry(note, replace(tries, errors=tries.errors + 1), backoff if asked is None else max(asked, 0.05))
+    return Retry(
+        note, replace(tries, errors=tries.errors + 1), backoff if asked is None else max(asked, 0.05)
+    )
 
 
 def _discard(problem: str, tries: Tries) -> Retry | Halt:

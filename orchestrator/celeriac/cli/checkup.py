@@ -37,9 +37,14 @@ def _redis(server: Server, address: str) -> Iterator[Finding]:
     if info:
         yield Finding("ok", f"Its eviction policy, {info['maxmemory_policy']}, deletes no runs.")
         used, most = int(info["used_memory"]), int(info["maxmemory"])
-        memory = f"It uses {used / 1e6:.0f} MB" + (f" of {most / 1e6:.0f} MB." if most else ", with no limit.")
+        memory = f"It uses {used / 1e6:.0f} MB" + (
+            f" of {most / 1e6:.0f} MB." if most else ", with no limit."
+        )
         if most and used > most * _NEARLY_FULL:
-            yield Finding("problem" if used >= most else "warning", f"{memory} Run `celeriac prune`, or raise `maxmemory`.")
+            yield Finding(
+                "problem" if used >= most else "warning",
+                f"{memory} Run `celeriac prune`, or raise `maxmemory`.",
+            )
         else:
             yield Finding("ok", memory)
 
@@ -57,12 +62,22 @@ def _queues(app: Celeriac, fleet: list[Worker], used: list[str]) -> Iterator[Fin
     for queue, names in needs.items():
         name, serving = queue_name(app.storage, queue), [worker for worker in fleet if queue in worker.queues]
         if serving:
-            yield Finding("ok", f"Queue {name} is served by {', '.join(worker.worker for worker in serving)}.")
+            yield Finding(
+                "ok", f"Queue {name} is served by {', '.join(worker.worker for worker in serving)}."
+            )
         else:
-            yield Finding("problem", f"Queue {name} has no worker. Start one: celeriac worker -A module:app -Q {name}")
+            yield Finding(
+                "problem", f"Queue {name} has no worker. Start one: celeriac worker -A module:app -Q {name}"
+            )
         for worker in serving:
             if lacks := sorted(set(names) - {*worker.tools, *worker.agents}):
-                yield Finding("problem", f"{worker.worker} serves {name} but lacks {', '.join(lacks)}. Restart it on the current code.")
+                yield Finding(
+                    "problem",
+                    (
+                        f"{worker.worker} serves {name} but lacks {', '.join(lacks)}. "
+                        "Restart it on the current code."
+                    ),
+                )
 
 
 def _key(fleet: list[Worker]) -> Iterator[Finding]:
@@ -70,4 +85,6 @@ def _key(fleet: list[Worker]) -> Iterator[Finding]:
         if worker.has_key:
             yield Finding("ok", f"{worker.worker} takes turns, and has credentials for the API.")
         elif worker.has_key is False:
-            yield Finding("problem", f"{worker.worker} takes turns, but has no key. Set ANTHROPIC_API_KEY there.")
+            yield Finding(
+                "problem", f"{worker.worker} takes turns, but has no key. Set ANTHROPIC_API_KEY there."
+            )

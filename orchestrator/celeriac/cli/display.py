@@ -14,7 +14,12 @@ from celeriac.views.timeline import Timeline
 from celeriac_workers.text import shorten
 
 _CALLS_SHOWN = 20
-_MARKS = {"model": ("▓", "magenta"), "tool": ("█", "green"), "failed": ("x", "red"), "queued": ("·", "yellow")}
+_MARKS = {
+    "model": ("▓", "magenta"),
+    "tool": ("█", "green"),
+    "failed": ("x", "red"),
+    "queued": ("·", "yellow"),
+}
 
 
 def _console() -> Console:
@@ -85,8 +90,12 @@ def _print_timeline(timeline: Timeline) -> None:
         for number, row in enumerate(rows):
             cells = [(" ", "")] * width
             for bar in row:
-                queued, start, end = (min(t * width // timeline.length, width - 1) for t in (bar.queued, bar.start, bar.end))
-                cells[queued : end + 1] = [_MARKS["queued"]] * (start - queued) + [_MARKS[bar.kind]] * (end + 1 - start)
+                queued, start, end = (
+                    min(t * width // timeline.length, width - 1) for t in (bar.queued, bar.start, bar.end)
+                )
+                cells[queued : end + 1] = [_MARKS["queued"]] * (start - queued) + [_MARKS[bar.kind]] * (
+                    end + 1 - start
+                )
             name = "" if number else shorten(printable(worker), label)
             console.print(Text.assemble(f"{name:{label}} |", *cells, "|"))
     legend = [part for kind, mark in _MARKS.items() for part in (mark, f" {kind}  ")]

@@ -32,9 +32,13 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
     try:
         while True:
             try:
-                batch = engine_loop.wait(asyncio.wait_for(control.next_events(storage, run.id, seen, True), _QUIET))
+                batch = engine_loop.wait(
+                    asyncio.wait_for(control.next_events(storage, run.id, seen, True), _QUIET)
+                )
             except TimeoutError:
-                view.explain(engine_loop.wait(why_waiting(storage, engine_loop.wait(storage.run(run.id)))), target)
+                view.explain(
+                    engine_loop.wait(why_waiting(storage, engine_loop.wait(storage.run(run.id)))), target
+                )
                 continue
             if batch:
                 seen = batch[-1].id
@@ -44,11 +48,24 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
                 break
     except KeyboardInterrupt:
         fate = "It is stored, and goes on when a worker is back" if alone else "It goes on"
-        view.note(f"\nLeft run {run.id}. {fate}.\n  Reattach: {target.command('watch', run.id)}\n  Cancel:   {target.command('cancel', run.id)}")
+        view.note(
+            f"\nLeft run {run.id}. {fate}.\n  Reattach: {target.command('watch', run.id)}\n"
+            f"  Cancel:   {target.command('cancel', run.id)}"
+        )
         return 130
     answer = pydantic_core.to_jsonable_python(run.result()) if info.status == Status.DONE else None
     if as_json:
-        click.echo(json.dumps({"type": "result", "run": run.id, "status": info.status, "reason": info.reason, "result": answer}))
+        click.echo(
+            json.dumps(
+                {
+                    "type": "result",
+                    "run": run.id,
+                    "status": info.status,
+                    "reason": info.reason,
+                    "result": answer,
+                }
+            )
+        )
     elif info.status == Status.DONE and not sys.stdout.isatty():
         click.echo(printable(answer if isinstance(answer, str) else json.dumps(answer)))
     view.note(f"{info.status.capitalize()}: {info.reason or spent(info.usage)}")
@@ -108,7 +125,11 @@ class _View:
         for call in asked:
             question = f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}"
             if sys.stdin.isatty() and sys.stderr.isatty():
-                self._ask(call.id, question + (" may have run already. Run it again?" if call.why == "lost" else ". Approve?"))
+                self._ask(
+                    call.id,
+                    question
+                    + (" may have run already. Run it again?" if call.why == "lost" else ". Approve?"),
+                )
             elif reasons != self._explained:
                 self.note(f"  {question}\n  {target.command('approve', self._run.id, call.id)}")
         self._explained = reasons
@@ -119,7 +140,9 @@ class _View:
             if click.confirm(printable(question), default=None, err=True):
                 self._run.approve(call_id)
             else:
-                self._run.deny(call_id, click.prompt("Reason, for Claude", default="", show_default=False, err=True))
+                self._run.deny(
+                    call_id, click.prompt("Reason, for Claude", default="", show_default=False, err=True)
+                )
         except Conflict as conflict:
             self.note(str(conflict))
         except click.Abort:
@@ -144,11 +167,21 @@ class _View:
         elif self._console.is_terminal:
             if not self._bar:
                 self._clear()
-                columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+                columns = (
+                    BarColumn(),
+                    MofNCompleteColumn(),
+                    TimeElapsedColumn(),
+                    TextColumn("{task.description}", markup=False),
+                )
                 self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
                 self._bar.add_task("")
                 self._bar.start()
-            self._bar.update(self._bar.task_ids[0], total=self._calls, completed=self._ended, description=printable(names + detail))
+            self._bar.update(
+                self._bar.task_ids[0],
+                total=self._calls,
+                completed=self._ended,
+                description=printable(names + detail),
+            )
 
     def _stop_bar(self) -> None:
         if self._bar:

@@ -33,11 +33,17 @@ class Children:
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, *arguments: str, env: Mapping[str, str], output: int | None = None) -> "subprocess.Popen[bytes]":
+    def start(
+        self, *arguments: str, env: Mapping[str, str], output: int | None = None
+    ) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-m", "celeriac", *arguments]
         env = {**os.environ, **env, _MARK: "1"}
         # In its own session, so that Ctrl-C reaches it once, from here.
-        self.processes.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True))
+        self.processes.append(
+            subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            )
+        )
         return self.processes[-1]
 
 

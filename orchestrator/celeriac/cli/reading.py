@@ -28,7 +28,9 @@ def _print_json(value: Any) -> None:
 @click.option("--offset", type=click.IntRange(0), default=0)
 @as_json
 @targeted
-def runs(target: Target, status: str | None, agent: str | None, limit: int, offset: int, as_json: bool) -> None:
+def runs(
+    target: Target, status: str | None, agent: str | None, limit: int, offset: int, as_json: bool
+) -> None:
     """List runs: those that need a person, then the newest."""
     from celeriac.cli.display import print_table
     from celeriac.runs.records import read_status
@@ -36,15 +38,30 @@ def runs(target: Target, status: str | None, agent: str | None, limit: int, offs
     from celeriac_workers.loops import engine_loop
 
     with target.opened() as app:
-        records, total = engine_loop.wait(app.storage.listing(agent, status and read_status(status), offset, limit))
+        records, total = engine_loop.wait(
+            app.storage.listing(agent, status and read_status(status), offset, limit)
+        )
     if as_json:
         return _print_json(records)
     now = time.time() * 1000
     print_table(
         ["Run", "Status", "Agent", "Age", "Turns", "Cost", "Prompt"],
-        ([r.id, r.status + "*" * r.asks, r.agent, duration(now - r.created), r.turn, cost(r.usage), r.prompt] for r in records),
+        (
+            [
+                r.id,
+                r.status + "*" * r.asks,
+                r.agent,
+                duration(now - r.created),
+                r.turn,
+                cost(r.usage),
+                r.prompt,
+            ]
+            for r in records
+        ),
     )
-    click.echo(f"{len(records):,} of {total:,} runs" + "; * needs a person" * any(r.asks for r in records), err=True)
+    click.echo(
+        f"{len(records):,} of {total:,} runs" + "; * needs a person" * any(r.asks for r in records), err=True
+    )
 
 
 @click.command()
@@ -65,21 +82,36 @@ def show(target: Target, run_id: str, call_id: str | None, turn: int | None, as_
         if call_id:
             call = next((call for call in run.calls() if call.id == call_id), None)
             if call is None:
-                raise NotFound(f"Run {run.id} has no call {call_id!r}. `{target.command('show', run.id)}` lists them.")
+                raise NotFound(
+                    f"Run {run.id} has no call {call_id!r}. `{target.command('show', run.id)}` lists them."
+                )
             if as_json:
                 return _print_json(call)
             display.say(f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}", "bold")
-            output = call.output if isinstance(call.output, str) else json.dumps(call.output, ensure_ascii=False)
-            click.echo(printable(call.traceback or call.error or output if call.state == "done" else call.state))
+            output = (
+                call.output if isinstance(call.output, str) else json.dumps(call.output, ensure_ascii=False)
+            )
+            click.echo(
+                printable(call.traceback or call.error or output if call.state == "done" else call.state)
+            )
         elif as_json:
-            _print_json({"run": run.info(), "messages": run.messages(), "calls": run.calls(), "pending": run.pending()})
+            _print_json(
+                {
+                    "run": run.info(),
+                    "messages": run.messages(),
+                    "calls": run.calls(),
+                    "pending": run.pending(),
+                }
+            )
         else:
             display.print_run(engine_loop.wait(conversation.load(app.storage, run.id, turn)))
 
 
 @click.command()
 @click.argument("run_id", metavar="RUN")
-@click.option("-o", "--output", type=click.File("wb", lazy=True), default="-", help="A file, instead of stdout.")
+@click.option(
+    "-o", "--output", type=click.File("wb", lazy=True), default="-", help="A file, instead of stdout."
+)
 @targeted
 def export(target: Target, run_id: str, output: IO[bytes]) -> None:
     """Write a run and its sub-agents as JSON Lines."""
@@ -105,7 +137,9 @@ def prune(target: Target, older_than: str | None, status: str | None) -> None:
     """Delete ended runs, with their sub-agents."""
     age = _AGE.fullmatch((older_than or "").strip().lower())
     if (older_than and not age) or not (older_than or status):
-        raise click.UsageError("Give --status, or --older-than with a unit: 90s, 30m (minutes), 12h, 30d or 4w.")
+        raise click.UsageError(
+            "Give --status, or --older-than with a unit: 90s, 30m (minutes), 12h, 30d or 4w."
+        )
     with target.opened() as app:
         count = app.prune(older_than=float(age[1]) * _SECONDS[age[2][0]] if age else None, status=status)
     click.echo(f"Pruned {count:,} run{'s' * (count != 1)}.")

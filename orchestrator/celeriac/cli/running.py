@@ -59,7 +59,14 @@ def _served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
 @as_json
 @targeted
 def run(
-    target: Target, agent: str, prompt: str | None, file: IO[bytes] | None, run_id: str | None, context: str | None, detach: bool, as_json: bool
+    target: Target,
+    agent: str,
+    prompt: str | None,
+    file: IO[bytes] | None,
+    run_id: str | None,
+    context: str | None,
+    detach: bool,
+    as_json: bool,
 ) -> None:
     """Start a run and follow it.
 
@@ -71,7 +78,7 @@ def run(
     try:
         data = json.loads(context) if context else None
     except ValueError as error:
-        raise click.UsageError(f'--context is not JSON ({error}). Write it as \'{{"user": 7}}\'.') from None
+        raise click.UsageError(f"--context is not JSON ({error}). Write it as '{{\"user\": 7}}'.") from None
     text = read_text(prompt, file)
     if detach:
         with target.opened(create=True):

@@ -1,8 +1,6 @@
 """Commands that serve: worker, flower, dev."""
 
 import contextlib
-import os
-import re
 from pathlib import Path
 
 import click
@@ -26,18 +24,10 @@ def worker(target: Target, flags: tuple[str, ...]) -> None:
     from celery import maybe_patch_concurrency
 
     maybe_patch_concurrency(["worker", *flags])  # gevent must patch before the app is imported.
-    end_with_parent()
-    app = target.required()
-    app.service.locate()
-    defaults = []
-    if not app.service.attached:
-        from celeriac_workers.runtime.pool import use_our_pool
+    from celeriac_workers.runtime.command import run_worker
 
-        # Several workers on one machine need names of their own, and none needs to hear the others.
-        defaults = ["-n", f"celeriac-{os.getpid()}@%h", "--without-gossip", "--without-mingle"]
-        if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
-            use_our_pool(app.celery)
-    app.celery.worker_main(["worker", *defaults, *flags])
+    end_with_parent()
+    run_worker(lambda: target.required().service, flags)
 
 
 @click.command(context_settings=_PASS_ON)

@@ -77,13 +77,23 @@ def deny(target: Target, run_id: str, call_id: str | None, reason: str | None, b
 @click.option("--json", "is_json", is_flag=True, help="The value is JSON, and not text.")
 @_by
 @targeted
-def complete(target: Target, run_id: str, call_id: str, value: str | None, file: IO[bytes] | None, is_json: bool, by: str | None) -> None:
+def complete(
+    target: Target,
+    run_id: str,
+    call_id: str,
+    value: str | None,
+    file: IO[bytes] | None,
+    is_json: bool,
+    by: str | None,
+) -> None:
     """Supply the outcome of a call that is deferred, lost or asleep."""
     text = read_text(value, file)
     try:
         outcome = json.loads(text) if is_json else text
     except ValueError as error:
-        raise click.UsageError(f"The value is not JSON ({error}). Leave out --json to send it as text.") from None
+        raise click.UsageError(
+            f"The value is not JSON ({error}). Leave out --json to send it as text."
+        ) from None
     with _changing(target, run_id) as run:
         run.complete(_pending_call(run, call_id), outcome, by=by)
 

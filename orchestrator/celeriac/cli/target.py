@@ -94,11 +94,18 @@ def _load(spec: str) -> "Celeriac":
     name = path.removeprefix("./").removesuffix(".py").replace("/", ".")
     sys.path.insert(0, os.getcwd())
     try:
+        # A Django project's package names its settings, and its models need them loaded.
+        if "." in name:
+            importlib.import_module(name.partition(".")[0])
+        if os.environ.get("DJANGO_SETTINGS_MODULE"):
+            importlib.import_module("django").setup()
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise ConfigError(f"There is no module {name!r} here. Run this in its folder, with -A module:app.") from None
+        raise ConfigError(
+            f"There is no module {name!r} here. Run this in its folder, with -A module:app."
+        ) from None
     apps = {key: value for key, value in vars(module).items() if type(value) is Celeriac}
     if attribute in apps or (not attribute and len(apps) == 1):
         return apps[attribute or min(apps)]

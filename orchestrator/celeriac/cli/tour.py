@@ -51,9 +51,12 @@ def _start_workers(target: Target, stack: contextlib.ExitStack) -> None:
         click.echo("Using a scripted model, since ANTHROPIC_API_KEY is not set. All else is real.")
         env |= stack.enter_context(ScriptedClaude(script.SCRIPT)).env
     click.echo("Starting two workers with one tool slot each...")
-    log = stack.enter_context(tempfile.TemporaryFile())
+    log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     started = stack.enter_context(children())
-    processes = [started.start("worker", "-c", "1", "-n", f"{name}@%h", env=env, output=log.fileno()) for name in _WORKERS]
+    processes = [
+        started.start("worker", "-c", "1", "-n", f"{name}@%h", env=env, output=log.fileno())
+        for name in _WORKERS
+    ]
 
     def ready() -> bool:
         if any(process.poll() is not None for process in processes):

@@ -22,7 +22,9 @@ def _read(text: str) -> datetime:
     try:
         return parser.isoparse(text.strip().upper().replace(" ", "T", 1))
     except ValueError:
-        raise ToolError(f"{text!r} is not a date in ISO 8601. Write it as 2030-01-31 or 2030-01-31T09:00:00.") from None
+        raise ToolError(
+            f"{text!r} is not a date in ISO 8601. Write it as 2030-01-31 or 2030-01-31T09:00:00."
+        ) from None
 
 
 @app.tool(read_only=True)

@@ -11,7 +11,9 @@ PROMPT = 'Set two reminders for next January 1 at 9:00: "Taxes due" and "Doctors
 
 def _set_both(transcript: Transcript) -> Reply:
     when = f"{int(transcript.results[0][:4]) + 1}-01-01T09:00:00"
-    calls = [call("set_reminder", content=text, timestamp=when) for text in ("Taxes due", "Doctors appointment")]
+    calls = [
+        call("set_reminder", content=text, timestamp=when) for text in ("Taxes due", "Doctors appointment")
+    ]
     return Reply(["I'll set both at once.", batch(*calls)], seconds=0.3)
 
 

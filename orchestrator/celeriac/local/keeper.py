@@ -16,7 +16,9 @@ def keep(server: str, folder: Path) -> None:
         settings = {"port": "0", "unixsocket": path, "unixsocketperm": "700", "dir": str(folder), "save": ""}
         settings |= {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
         (folder / "socket").write_text(path)
-        redis = subprocess.Popen([server, *(part for name, value in settings.items() for part in (f"--{name}", value))])
+        redis = subprocess.Popen(
+            [server, *(part for name, value in settings.items() for part in (f"--{name}", value))]
+        )
 
         def stop_when_unused() -> None:
             fcntl.flock(users, fcntl.LOCK_EX)

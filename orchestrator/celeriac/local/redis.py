@@ -77,10 +77,19 @@ def _in_use(users: IO[str]) -> bool:
 
 
 def _start(folder: Path) -> tuple["subprocess.Popen[bytes]", str]:
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), find_server(), str(folder)]
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        str(Path(__file__).with_name("keeper.py")),
+        find_server(),
+        str(folder),
+    ]
     with open(folder / "redis.log", "wb") as log:
         # In its own session, so that Ctrl-C reaches the workers first and Redis last.
-        keeper = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        keeper = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
     deadline = time.monotonic() + _START_TIMEOUT
     while not (url := running_url(folder)):
         if keeper.poll() is not None or time.monotonic() > deadline:

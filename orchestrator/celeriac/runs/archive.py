@@ -14,7 +14,10 @@ from celeriac.runs.storage import Command, Storage, as_dict, new_id
 
 FORMAT, VERSION = "celeriac-run", 1
 _LISTS = ("log", "inbox", "events", "children")
-_IMPORTED = "It was imported while live, and the original may have gone on. Check what its tools have done, then resume it."
+_IMPORTED = (
+    "It was imported while live, and the original may have gone on. "
+    "Check what its tools have done, then resume it."
+)
 
 
 class Header(msgspec.Struct):
@@ -46,7 +49,11 @@ class StoredRun(msgspec.Struct):
 async def _load(storage: Storage, run_id: str) -> StoredRun:
     while True:
         record, ids = await storage.run(run_id), await storage.round_ids(run_id)
-        commands: list[Command] = [("HGET", f"run:{run_id}", "run"), ("HGET", "specs", record.spec), ("GET", f"shared:{run_id}")]
+        commands: list[Command] = [
+            ("HGET", f"run:{run_id}", "run"),
+            ("HGET", "specs", record.spec),
+            ("GET", f"shared:{run_id}"),
+        ]
         commands += [("LRANGE", f"{name}:{run_id}", 0, -1) for name in _LISTS]
         commands += [("HGETALL", f"{kind}:{round_id}") for round_id in ids for kind in ("round", "data")]
         [doc], [spec], [context], log, inbox, events, children, *hashes = await storage.read(*commands)
@@ -62,7 +69,17 @@ async def _load(storage: Storage, run_id: str) -> StoredRun:
     ]
     raw = [list(map(msgspec.Raw, items)) for items in (log, inbox, events)]
     names = [child.decode() for child in children]
-    return StoredRun(run_id, msgspec.json.decode(doc), msgspec.Raw(spec), context.decode(), raw[0], raw[1], raw[2], names, rounds)
+    return StoredRun(
+        run_id,
+        msgspec.json.decode(doc),
+        msgspec.Raw(spec),
+        context.decode(),
+        raw[0],
+        raw[1],
+        raw[2],
+        names,
+        rounds,
+    )
 
 
 async def _restore(storage: Storage, runs: list[StoredRun], pause: str | None) -> None:
@@ -80,12 +97,18 @@ async def _restore(storage: Storage, runs: list[StoredRun], pause: str | None) -
         for name in _LISTS:
             write("RPUSH", f"{name}:{run.id}", getattr(run, name))
         for stored in run.rounds:
-            write("HSET", f"round:{stored.id}", [part for slot, doc in stored.docs.items() for part in (slot, dump(doc))])
+            write(
+                "HSET",
+                f"round:{stored.id}",
+                [part for slot, doc in stored.docs.items() for part in (slot, dump(doc))],
+            )
             write("HSET", f"data:{stored.id}", [part for pair in stored.data.items() for part in pair])
     args = {"ids": [run.id for run in runs], "writes": writes} | ({"pause": pause} if pause else {})
     answer = await storage.change("restore", args, *blobs, *(bytes(run.spec) for run in runs), new_work=True)
     if answer.refused:
-        raise Conflict(f"A run {answer.value['detail']} exists already. Prune it first, or import into another app.")
+        raise Conflict(
+            f"A run {answer.value['detail']} exists already. Prune it first, or import into another app."
+        )
 
 
 async def export(storage: Storage, run_id: str) -> str:
@@ -133,7 +156,9 @@ async def fork(storage: Storage, run_id: str, turn: int | None, blocks: list[dic
     last = len(run.rounds) - 1 - bool(run.rounds[-1].docs["round"]["open"])
     turn = last if turn is None else turn
     if not 0 <= turn <= last:
-        raise InvalidInput(f"Run {run_id} can be forked at turns 0 to {last}, whose calls have ended; not at {turn}.")
+        raise InvalidInput(
+            f"Run {run_id} can be forked at turns 0 to {last}, whose calls have ended; not at {turn}."
+        )
     tip = run.rounds[turn]
     answered = "answer" in tip.data
     if turn + 1 < len(run.rounds):
@@ -147,10 +172,17 @@ async def fork(storage: Storage, run_id: str, turn: int | None, blocks: list[dic
     for stored in run.rounds:
         stored.id, stored.docs["round"]["scope"] = new_id(), run.id
     now = time.time_ns() // 1000
-    tip.docs["body"] = {key: tip.docs["body"][key] for key in ("name", "queue", "safe")} | {"state": "idle", "created": now // 1000}
+    tip.docs["body"] = {key: tip.docs["body"][key] for key in ("name", "queue", "safe")} | {
+        "state": "idle",
+        "created": now // 1000,
+    }
     tip.data.pop("in:body", None)
     kept = ("agent", "queue", "prompt", "spec", "budget", "results_bytes", "unsafe", "notify")
-    run.run = {key: run.run[key] for key in kept if key in run.run} | {"round": tip.id, "turn": turn, "usage": {}}
+    run.run = {key: run.run[key] for key in kept if key in run.run} | {
+        "round": tip.id,
+        "turn": turn,
+        "usage": {},
+    }
     run.run |= {"created": now // 1000, "updated": now // 1000, "order": str(now)}
     run.run["status"] = Status.DONE if answered and not blocks else Status.RUNNING
     await _restore(storage, [run], None)
@@ -161,6 +193,10 @@ async def prune(storage: Storage, age: float, status: Status | None) -> int:
     if status is not None and status not in (Status.DONE, Status.FAILED, Status.CANCELLED):
         raise InvalidInput(f"Runs that are {status} are live, and are never pruned. Cancel them first.")
     pruned = kept = 0
-    while (batch := (await storage.call("prune", {"age": age, "skip": kept} | ({"status": status} if status else {}))).value)["seen"]:
+    while (
+        batch := (
+            await storage.call("prune", {"age": age, "skip": kept} | ({"status": status} if status else {}))
+        ).value
+    )["seen"]:
         pruned, kept = pruned + batch["pruned"], kept + batch["seen"] - batch["pruned"]
     return pruned

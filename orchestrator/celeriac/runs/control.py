@@ -48,7 +48,9 @@ async def answer(storage: Storage, run_id: str, timeout: float | None) -> bytes:
                 while (state := await storage.state(run_id))[0].status.moves_by_itself:
                     await _next(notice)
         except TimeoutError:
-            raise TimeoutError(f"Run {run_id} has no answer after {timeout} s. It goes on; ask again later.") from None
+            raise TimeoutError(
+                f"Run {run_id} has no answer after {timeout} s. It goes on; ask again later."
+            ) from None
     record, output = state
     if record.status in _ERRORS:
         raise _ERRORS[record.status](run_id, record.reason or "")
@@ -71,7 +73,9 @@ async def messages(storage: Storage, run_id: str) -> list[dict[str, Any]]:
     while True:
         run = await storage.run(run_id)
         log, [doc], [newest] = await storage.read(
-            ("LRANGE", f"log:{run_id}", 0, -1), ("HGET", f"round:{run.round}", "round"), ("LINDEX", f"rounds:{run_id}", -1)
+            ("LRANGE", f"log:{run_id}", 0, -1),
+            ("HGET", f"round:{run.round}", "round"),
+            ("LINDEX", f"rounds:{run_id}", -1),
         )
         if newest.decode() == run.round:
             break
@@ -89,7 +93,10 @@ async def results_of(storage: Storage, run: RunRecord, round_id: str, turn: int)
 
 async def describe_calls(storage: Storage, run_id: str, jobs: list[JobRecord]) -> list[Call]:
     calls = []
-    for job, (given, out, trace) in zip(jobs, await storage.job_data([job.id for job in jobs], "in", "out", "trace"), strict=True):
+    for job, (given, out, trace) in zip(
+        jobs, await storage.job_data([job.id for job in jobs], "in", "out", "trace"), strict=True
+    ):
+        returned = job.state == "done" and not job.failure  # It may have ended since it was read.
         calls.append(
             Call(
                 id=job.id,
@@ -101,7 +108,7 @@ async def describe_calls(storage: Storage, run_id: str, jobs: list[JobRecord]) -
                 attempt=job.attempt,
                 worker=job.worker,
                 failure=job.failure,
-                output=msgspec.json.decode(out) if out and not job.failure else None,
+                output=msgspec.json.decode(out) if returned else None,
                 error=out.decode() if job.failure else None,
                 traceback=trace.decode() or None,
                 decisions=job.decisions,
@@ -119,7 +126,9 @@ async def all_calls(storage: Storage, run_id: str) -> list[Call]:
 async def pending(storage: Storage, run_id: str, reasons: tuple[str, ...] = _FOR_A_PERSON) -> list[Call]:
     [(_, jobs, _)] = await storage.rounds([(await storage.run(run_id)).round])
     own = await describe_calls(storage, run_id, [job for job in jobs if job.why in reasons])
-    below = await asyncio.gather(*(pending(storage, j.child, reasons) for j in jobs if j.child and j.why == "agent"))
+    below = await asyncio.gather(
+        *(pending(storage, j.child, reasons) for j in jobs if j.child and j.why == "agent")
+    )
     return own + [call for calls in below for call in calls]
 
 
@@ -129,15 +138,25 @@ async def send(storage: Storage, run_id: str, blocks: list[dict[str, Any]]) -> N
 
 
 async def resume(storage: Storage, run_id: str, budget: Budget | None) -> None:
-    refusal = (await storage.change("resume", {"id": run_id, "budget": budget.limits() if budget else {}})).value
+    refusal = (
+        await storage.change("resume", {"id": run_id, "budget": budget.limits() if budget else {}})
+    ).value
     if refusal.get("refused") == "ended":
-        raise Conflict(f"Run {run_id} is {refusal['detail']}, so there is nothing to resume. send() continues it.")
+        raise Conflict(
+            f"Run {run_id} is {refusal['detail']}, so there is nothing to resume. send() continues it."
+        )
     if refusal:
         raise InvalidInput(f"Run {run_id} uses a model with no known price. Set a budget in tokens or turns.")
 
 
 async def decide(
-    storage: Storage, run_id: str, call_id: str, decision: str, by: str | None, reason: str | None = None, *blobs: bytes
+    storage: Storage,
+    run_id: str,
+    call_id: str,
+    decision: str,
+    by: str | None,
+    reason: str | None = None,
+    *blobs: bytes,
 ) -> None:
     args = {"id": run_id, "call": repair(call_id), "decision": decision, "by": repair(by or _local_user())}
     answer = await storage.change("decide", args | ({"reason": repair(reason)} if reason else {}), *blobs)

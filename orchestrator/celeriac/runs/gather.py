@@ -33,7 +33,9 @@ class Outcome:
     left_out: int = 0
 
 
-async def gather(storage: Storage, round_id: str, turn: int, budget: int, blobs: list[bytes]) -> list[dict[str, Any]]:
+async def gather(
+    storage: Storage, round_id: str, turn: int, budget: int, blobs: list[bytes]
+) -> list[dict[str, Any]]:
     """`blobs` are as `runs.attach_outcomes` lays them out."""
     outcomes = [Outcome(read_job(doc), head) for doc, head in zip(blobs[1::2], blobs[2::2], strict=True)]
     room, weight_left = MAX_ATTACHED_BYTES, MAX_ATTACHED_WEIGHT
@@ -70,7 +72,9 @@ def fit(plan: Plan, outcomes: list[Outcome], turn: int, budget: int) -> list[dic
                 low, high = (middle, high) if size_at(middle) <= budget else (low, middle)
             layout = _Layout(outcomes, turn, low)
         texts = layout.texts(plan)
-    return [layout.tool_result(use, node, text.decode()) for (use, node), text in zip(plan, texts, strict=True)]
+    return [
+        layout.tool_result(use, node, text.decode()) for (use, node), text in zip(plan, texts, strict=True)
+    ]
 
 
 def _digest(plan: Plan, outcomes: list[Outcome], turn: int, budget: int) -> "_Layout":
@@ -109,7 +113,9 @@ class _Layout:
     """The calls to show, if not all."""
 
     def texts(self, plan: Plan) -> list[bytes]:
-        return [self._native(node) if isinstance(node, int) else _encode(self._items(node)) for _, node in plan]
+        return [
+            self._native(node) if isinstance(node, int) else _encode(self._items(node)) for _, node in plan
+        ]
 
     def tool_result(self, use: str, node: Node, text: str) -> dict[str, Any]:
         result: dict[str, Any] = {"type": "tool_result", "tool_use_id": use, "content": text}
@@ -141,12 +147,16 @@ class _Layout:
             if skipped:
                 items.append(self._gap(skipped))
                 skipped = []
-            item: dict[str, Any] = {"tool_name": self.outcomes[node].job.name if isinstance(node, int) else node.name}
+            item: dict[str, Any] = {
+                "tool_name": self.outcomes[node].job.name if isinstance(node, int) else node.name
+            }
             if self.listed is not None:
                 item["index"] = position
             if branch.values is not None:
                 item["value"] = branch.values[position]
-            items.append(item | (self._fields(node) if isinstance(node, int) else {"output": self._items(node)}))
+            items.append(
+                item | (self._fields(node) if isinstance(node, int) else {"output": self._items(node)})
+            )
         return [*items, self._gap(skipped)] if skipped else items
 
     def _fields(self, slot: int) -> dict[str, Any]:
@@ -162,7 +172,11 @@ class _Layout:
     def _gap(self, slots: list[int]) -> dict[str, Any]:
         failed = sum(bool(self.outcomes[slot].job.failure) for slot in slots)
         refs = f"{reference(self.turn, slots[0])} to {reference(self.turn, slots[-1])}"
-        return {"not_shown": len(slots), "failed": failed, "more": f"read_result: {refs}, or {reference(self.turn)} for all"}
+        return {
+            "not_shown": len(slots),
+            "failed": failed,
+            "more": f"read_result: {refs}, or {reference(self.turn)} for all",
+        }
 
     def _shown(self, slot: int) -> tuple[Any, str]:
         """The whole JSON or a piece of text, and a note on what is missing."""
@@ -173,10 +187,16 @@ class _Layout:
             value, note = head.decode() if job.failure else msgspec.Raw(head), ""
         else:
             value = _readable_start(head[:length], is_json=not job.failure)
-            note = f'Cut from {job.size} bytes. Go on with read_result(ref="{reference(self.turn, slot)}", offset={len(value)}).'
+            note = (
+                f'Cut from {job.size} bytes. Go on with read_result(ref="{reference(self.turn, slot)}", '
+                f"offset={len(value)})."
+            )
         if outcome.left_out:
             first = len(outcome.attached or ()) + 1
-            note += f' Attachments from {first} on did not fit: read_result(ref="{reference(self.turn, slot)}", attachment={first}).'
+            note += (
+                f" Attachments from {first} on did not fit: "
+                f'read_result(ref="{reference(self.turn, slot)}", attachment={first}).'
+            )
         return value, note.strip()
 
 

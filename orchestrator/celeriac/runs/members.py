@@ -22,7 +22,12 @@ TURN_QUEUE = " turns"
 
 class Members:
     def __init__(
-        self, storage: Storage, run_id: str, spec: Spec, tools: dict[str, Tool], queue_for: Callable[[str], str]
+        self,
+        storage: Storage,
+        run_id: str,
+        spec: Spec,
+        tools: dict[str, Tool],
+        queue_for: Callable[[str], str],
     ) -> None:
         self._storage, self._run_id, self._spec = storage, run_id, spec
         self._tools, self._queue_for = tools, queue_for
@@ -42,7 +47,10 @@ class Members:
             except InvalidArguments as error:
                 return Member(name, error=invalid(tool, error))
             except Exception as error:
-                return Member(name, error=f"The tool did not run: its key= raised {verdict_for(error).blobs[0].decode()}")
+                return Member(
+                    name,
+                    error=f"The tool did not run: its key= raised {verdict_for(error).blobs[0].decode()}",
+                )
         return member
 
     async def _rules_for(self, name: str) -> Member:
@@ -74,4 +82,6 @@ def _summary(arguments: dict[str, Any], shown: list[str]) -> str:
             return "[…]" if isinstance(value, list) else "{…}"
         return repr(shorten(value, 40) if isinstance(value, str) else value)
 
-    return repair(shorten(", ".join(f"{name}={brief(arguments[name])}" for name in shown if name in arguments), 120))
+    return repair(
+        shorten(", ".join(f"{name}={brief(arguments[name])}" for name in shown if name in arguments), 120)
+    )

@@ -60,7 +60,10 @@ class Planner:
             del self.members[before:], self.inputs[before:]
             self._bytes = size
             limit = f"at most {MAX_CALLS:,} calls and {MAX_INPUT_BYTES >> 20} MB of arguments"
-            return self._fail(block.get("name"), f"Nothing of this call ran: one turn takes {limit}. Split it over several turns.")
+            return self._fail(
+                block.get("name"),
+                f"Nothing of this call ran: one turn takes {limit}. Split it over several turns.",
+            )
 
     async def add_invocation(self, invocation: Any, depth: int) -> Node:
         self._check_size()
@@ -70,7 +73,9 @@ class Planner:
             if not isinstance(name, str):
                 raise ToolError(f"Malformed invocation: write it as {_EXAMPLE}.")
             if unknown := invocation.keys() - {"name", "arguments", "each"}:
-                raise ToolError(f"Malformed invocation: unknown key {min(unknown)!r}. Write it as {_EXAMPLE}.")
+                raise ToolError(
+                    f"Malformed invocation: unknown key {min(unknown)!r}. Write it as {_EXAMPLE}."
+                )
             arguments = _arguments(invocation.get("arguments"))
             if name == BATCH_TOOL and invocation.get("each") is None:
                 return await self._add_batch(arguments, depth + 1)
@@ -85,7 +90,9 @@ class Planner:
     async def _add_batch(self, arguments: dict[str, Any], depth: int) -> Branch:
         invocations = _decoded(arguments.get("invocations"))
         if depth > MAX_NESTING:
-            raise ToolError(f"Batches nest at most {MAX_NESTING} levels deep. Put these calls in one flat list.")
+            raise ToolError(
+                f"Batches nest at most {MAX_NESTING} levels deep. Put these calls in one flat list."
+            )
         if not isinstance(invocations, list) or not invocations:
             raise ToolError(f'{BATCH_TOOL} needs "invocations": a non-empty list of {_EXAMPLE}.')
         self._check_size(len(invocations))
@@ -95,10 +102,16 @@ class Planner:
         match each:
             case {"argument": str(argument), "values": values} if len(each) == 2:
                 values = _decoded(values)
-            case {"argument": str(argument), "from": str(source)} if each.keys() <= {"argument", "from", "pointer"}:
+            case {"argument": str(argument), "from": str(source)} if each.keys() <= {
+                "argument",
+                "from",
+                "pointer",
+            }:
                 values = _follow(await self._load_result(source), each.get("pointer") or "")
             case _:
-                raise ToolError('"each" takes "argument", and either "values" or "from" with an optional "pointer".')
+                raise ToolError(
+                    '"each" takes "argument", and either "values" or "from" with an optional "pointer".'
+                )
         if not isinstance(values, list):
             raise ToolError(f'"each" needs a list, and found {_outline(values)}. Give a "pointer" to a list.')
         self._check_size(len(values))
@@ -163,7 +176,9 @@ def _outline(value: Any) -> str:
 
 def _label(value: Any) -> Any:
     encoded = dump(value)
-    return value if len(encoded) <= 500 else shorten(value if isinstance(value, str) else encoded.decode(), 200)
+    return (
+        value if len(encoded) <= 500 else shorten(value if isinstance(value, str) else encoded.decode(), 200)
+    )
 
 
 def dump_plan(plan: Plan) -> bytes:

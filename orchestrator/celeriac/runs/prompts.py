@@ -31,7 +31,9 @@ def to_blocks(prompt: Prompt) -> list[dict[str, Any]]:
     if not isinstance(parts, list | tuple):
         raise InvalidInput(f"A prompt is text or a list of content blocks, not {type(prompt).__name__}.")
     try:
-        blocks = [block for block in map(_to_block, parts) if block["type"] != "text" or block["text"].strip()]
+        blocks = [
+            block for block in map(_to_block, parts) if block["type"] != "text" or block["text"].strip()
+        ]
         encoded = repair(json.dumps(blocks, ensure_ascii=False, allow_nan=False))
     except (ValueError, TypeError, OSError) as error:
         raise InvalidInput(f"The prompt cannot be used: {error}.") from error
@@ -55,7 +57,9 @@ def _to_block(part: Any) -> dict[str, Any]:
     needed, optional = _BLOCKS[part["type"]]
     # Cache markers are placed by the request, which may hold only four.
     block = {key: value for key, value in part.items() if value is not None and key != "cache_control"}
-    if not needed <= block.keys() - {"type"} <= needed | optional or not isinstance(block.get("text", ""), str):
+    if not needed <= block.keys() - {"type"} <= needed | optional or not isinstance(
+        block.get("text", ""), str
+    ):
         raise ValueError(f"a {part['type']} block takes the fields {', '.join(sorted(needed | optional))}")
     data = media.embedded_bytes(block)
     return block if data is None else _attachment(data, block)
@@ -99,7 +103,9 @@ def encode_context(context: Mapping[str, Any] | None) -> bytes:
         return b""
     data, attachments = encode_value(context, "context=")
     if attachments or len(data) > MAX_CONTEXT_BYTES or not isinstance(msgspec.json.decode(data), dict):
-        raise InvalidInput("context= must be a dict of plain data, under 1 MB. Pass ids, and look things up in tools.")
+        raise InvalidInput(
+            "context= must be a dict of plain data, under 1 MB. Pass ids, and look things up in tools."
+        )
     return data
 
 

@@ -21,7 +21,12 @@ _EVERY = 0.025
 
 class Relay:
     def __init__(
-        self, storage: Storage, claim: Claim, reply: Reply, price: Price | None, planner: Callable[[], Planner]
+        self,
+        storage: Storage,
+        claim: Claim,
+        reply: Reply,
+        price: Price | None,
+        planner: Callable[[], Planner],
     ) -> None:
         self._storage, self._claim, self._reply, self._price = storage, claim, reply, price
         self._early = EarlyStart(reply, planner())
@@ -46,7 +51,12 @@ class Relay:
                     if pending:
                         pending.cancel()
             usage = self._reply.usage
-            span.set({"gen_ai.usage.input_tokens": prompt_tokens(usage), "gen_ai.usage.output_tokens": usage.get("output_tokens") or 0})
+            span.set(
+                {
+                    "gen_ai.usage.input_tokens": prompt_tokens(usage),
+                    "gen_ai.usage.output_tokens": usage.get("output_tokens") or 0,
+                }
+            )
             span.set({"gen_ai.response.finish_reasons": [str(self._reply.stop_reason)]})
 
     def feed(self, event: dict[str, Any]) -> None:
@@ -79,7 +89,11 @@ class Relay:
             self._news.clear()
             if ready := await self._early.newly_ready():
                 self._round = self._round or new_id()
-                args = {"claim": self._claim.ref, "round": self._round, "members": [member for member, _ in ready]}
+                args = {
+                    "claim": self._claim.ref,
+                    "round": self._round,
+                    "members": [member for member, _ in ready],
+                }
                 await self._storage.call("extend", args, *(encoded for _, encoded in ready))
             if self._reply.unreported_text or not self._serial:
                 await self.flush()

@@ -76,7 +76,9 @@ class Run(Generic[Output]):
 
     async def aevents(self, after: int | str | None = None, follow: bool = True) -> AsyncIterator[Event]:
         seen = prompts.check_position(after)
-        while batch := await engine_loop.wait_async(control.next_events(self._patient, self.id, seen, follow)):
+        while batch := await engine_loop.wait_async(
+            control.next_events(self._patient, self.id, seen, follow)
+        ):
             seen = batch[-1].id
             for event in batch:
                 yield event
@@ -124,13 +126,20 @@ class Run(Generic[Output]):
         """Supply the outcome of a call that is deferred, lost or asleep."""
         self._decide(id, "completed", by, None, *prompts.encode_value(value, "The value"))
 
-    def _decide(self, id: str, decision: str, by: str | None, reason: str | None = None, *blobs: bytes) -> None:
+    def _decide(
+        self, id: str, decision: str, by: str | None, reason: str | None = None, *blobs: bytes
+    ) -> None:
         engine_loop.wait(control.decide(self._storage, self.id, id, decision, by, reason, *blobs))
 
     def fork(self, turn: int | None = None, *, prompt: prompts.Prompt | None = None) -> "Run[Output]":
         """A new run with this one's first `turn` replies and their results. No past tool runs again."""
         blocks = None if prompt is None else prompts.to_blocks(prompt)
-        return Run(self._node, engine_loop.wait(archive.fork(self._storage, self.id, turn, blocks)), self.agent, self._output)
+        return Run(
+            self._node,
+            engine_loop.wait(archive.fork(self._storage, self.id, turn, blocks)),
+            self.agent,
+            self._output,
+        )
 
     def export(self) -> str:
         """The run and its sub-agents as JSON Lines, for `app.import_run`."""

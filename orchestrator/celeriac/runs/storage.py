@@ -73,7 +73,9 @@ class Storage:
         docs = await self.values(*(("HGET", f"run:{run_id}", "run") for run_id in ids))
         return [msgspec.structs.replace(read_run(doc), id=i) for i, doc in zip(ids, docs, strict=True) if doc]
 
-    async def listing(self, agent: str | None, status: str | None, offset: int, limit: int) -> tuple[list[RunRecord], int]:
+    async def listing(
+        self, agent: str | None, status: str | None, offset: int, limit: int
+    ) -> tuple[list[RunRecord], int]:
         """A page of runs, and how many there are in all."""
         index = f"index:{agent or '*'}:{status or '*'}"
         ids, [total] = await self.read(("ZREVRANGE", index, offset, offset + limit - 1), ("ZCARD", index))
@@ -92,7 +94,9 @@ class Storage:
     async def rounds(self, ids: list[str]) -> list[tuple[RoundRecord, list[JobRecord], JobRecord]]:
         """Each round with its calls, and the turn that follows it."""
         found = []
-        for round_id, pairs in zip(ids, await self.read(*(("HGETALL", f"round:{i}") for i in ids)), strict=True):
+        for round_id, pairs in zip(
+            ids, await self.read(*(("HGETALL", f"round:{i}") for i in ids)), strict=True
+        ):
             docs = as_dict(pairs)
             if not docs:
                 raise NotFound("The run was pruned.")
@@ -106,4 +110,6 @@ class Storage:
     async def job_data(self, ids: list[str], *fields: str) -> list[list[bytes]]:
         """For each call, some of: in, out, media, trace."""
         places = (job_id.rpartition("-") for job_id in ids)
-        return await self.read(*(("HMGET", f"data:{r}", *(f"{f}:{slot}" for f in fields)) for r, _, slot in places))
+        return await self.read(
+            *(("HMGET", f"data:{r}", *(f"{f}:{slot}" for f in fields)) for r, _, slot in places)
+        )

@@ -76,7 +76,9 @@ class _Turn:
         self._spec = await _load_spec(self._storage, grant["spec"])
         if "gather" in grant:
             round_id = claim.job.rpartition("-")[0]
-            blocks = await gather(self._storage, round_id, grant["turn"], grant["gather"], claim.blobs[outcomes_at:])
+            blocks = await gather(
+                self._storage, round_id, grant["turn"], grant["gather"], claim.blobs[outcomes_at:]
+            )
         for sent in claim.blobs[inbox_at:outcomes_at]:
             blocks += msgspec.json.decode(sent)
         if blocks:
@@ -92,8 +94,12 @@ class _Turn:
         setup, spec, reply, tries = self._setup, self._spec, self._reply, self._tries
         params = setup.params
         if setup.output:
-            params = params | {"output_config": {**params.get("output_config", {}), "format": setup.output.format}}
-        request = self._request = requests.build(params, spec.system, spec.tools, self._messages, self._memo, tries)
+            params = params | {
+                "output_config": {**params.get("output_config", {}), "format": setup.output.format}
+            }
+        request = self._request = requests.build(
+            params, spec.system, spec.tools, self._messages, self._memo, tries
+        )
         self._members = Members(self._storage, self._claim.scope, spec, setup.tools, setup.queue_for)
         self._relay = Relay(self._storage, self._claim, reply, setup.price, self._members.planner)
         try:
@@ -109,29 +115,48 @@ class _Turn:
         memo = requests.next_memo(self._memo, self._request, reply, self._memo.live + len(self._messages))
         plan = correction = answer = b""
         if step.then == "call":
-            plan = dump_plan([(use["id"], await planner.add_tool_use(use)) for use in reply.of_type("tool_use")])
+            plan = dump_plan(
+                [(use["id"], await planner.add_tool_use(use)) for use in reply.of_type("tool_use")]
+            )
         elif step.then == "finish":
             try:
-                answer = self._setup.output.check(reply.text) if self._setup.output else msgspec.json.encode(reply.text)
+                answer = (
+                    self._setup.output.check(reply.text)
+                    if self._setup.output
+                    else msgspec.json.encode(reply.text)
+                )
             except ValueError as error:
                 if self._memo.corrections >= MOST_DISCARDS:
-                    return await self.halt(Halt("failed", f"Claude's answer does not fit the output type: {error}"))
+                    return await self.halt(
+                        Halt("failed", f"Claude's answer does not fit the output type: {error}")
+                    )
                 memo = replace(memo, corrections=self._memo.corrections + 1)
-                correction = user_message([{"type": "text", "text": f"That answer is not valid: {error}. Give it again, corrected."}])
+                correction = user_message(
+                    [
+                        {
+                            "type": "text",
+                            "text": f"That answer is not valid: {error}. Give it again, corrected.",
+                        }
+                    ]
+                )
         args = self._relay.report() | {"memo": memo, "members": planner.members, "stop": reply.stop_reason}
         args |= {"round": self._relay.round_for(planner) or new_id(), "model": reply.model}
         await self._storage.call("commit", args, reply.message(), plan, correction, answer, *planner.inputs)
         return jobs.SETTLED
 
     async def retry(self, step: Retry) -> Verdict:
-        telemetry.log.warning("Run %s retries its turn in %.1f s: %s", self._claim.scope, step.delay, step.note)
+        telemetry.log.warning(
+            "Run %s retries its turn in %.1f s: %s", self._claim.scope, step.delay, step.note
+        )
         await self._relay.flush()
         if step.slows_fleet:
             await self._storage.call("cool_down", {"delay": step.delay})
         return jobs.again(step.delay, step.note, counts=False, new_input=msgspec.json.encode(step.tries))
 
     async def halt(self, step: Halt) -> Verdict:
-        telemetry.log.warning("Run %s is %s. `celeriac show` gives the reason.", self._claim.scope, step.status)
+        telemetry.log.warning(
+            "Run %s is %s. `celeriac show` gives the reason.", self._claim.scope, step.status
+        )
         await self._relay.flush()
         if step.status == "paused":
             self._claude.forget_client()

@@ -51,7 +51,9 @@ class Harness(contextlib.ExitStack):
 
     def skip_sleep(self, run: Run[Any]) -> None:
         """Wait until the run or a sub-agent sleeps, and wake it."""
-        asleep = wait_until(lambda: engine_loop.wait(control.pending(self.app.storage, run.id, ("sleep",))), "a sleep")
+        asleep = wait_until(
+            lambda: engine_loop.wait(control.pending(self.app.storage, run.id, ("sleep",))), "a sleep"
+        )
         for call in asleep:
             run.complete(call.id, "The wait is over.", by="test")
 
@@ -65,7 +67,9 @@ class Harness(contextlib.ExitStack):
 
     def _fork_worker(self) -> None:
         parent = os.getpid()
-        self.app.registry.describe_worker([self.app.service.turn_queue])  # Imports the SDK once, before forks.
+        self.app.registry.describe_worker(
+            [self.app.service.turn_queue]
+        )  # Imports the SDK once, before forks.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._pid = os.fork()  # A fork has the test's own functions and patches.
         if not self._pid:

@@ -18,11 +18,15 @@ def sign(prefix: bytes, text: str) -> str:
 
 
 def _without_markers(blocks: list[Block]) -> list[Block]:
-    return [{k: v for k, v in b.items() if k != "cache_control"} if "cache_control" in b else b for b in blocks]
+    return [
+        {k: v for k, v in b.items() if k != "cache_control"} if "cache_control" in b else b for b in blocks
+    ]
 
 
 def attachments(blocks: list[Block]) -> list[Block]:
-    inner = [b for block in blocks if block["type"] == "tool_result" for b in blocks_of(block.get("content", []))]
+    inner = [
+        b for block in blocks if block["type"] == "tool_result" for b in blocks_of(block.get("content", []))
+    ]
     return [block for block in blocks + inner if block["type"] in ("image", "document")]
 
 
@@ -45,17 +49,26 @@ class History:
             encoded = msgspec.json.encode([role, _without_markers(blocks)])
             files = [len(block["source"].get("data", "")) for block in attachments(blocks)]
             self.digests.append(hashlib.sha256(self.digests[-1] + encoded).digest())
-            self.tokens.append(self.tokens[-1] + (len(encoded) - sum(files)) // 4 + len(files) * _TOKENS_PER_ATTACHMENT)
+            self.tokens.append(
+                self.tokens[-1] + (len(encoded) - sum(files)) // 4 + len(files) * _TOKENS_PER_ATTACHMENT
+            )
 
     def summary(self, signed: bool) -> Block:
         """It holds what a script needs to go on: the prompt and the turn."""
         content = json.dumps([self.prompt[:1000], self.turn])
-        return {"type": "compaction", "content": content} | ({"signature": sign(b"", content)} if signed else {})
+        return {"type": "compaction", "content": content} | (
+            {"signature": sign(b"", content)} if signed else {}
+        )
 
     def markers(self, top_level: Any) -> list[tuple[int, str]]:
         """Each marked prefix, with its lifetime."""
         placed = enumerate([self._head, *(blocks for _, blocks in self.live)])
-        found = [(at, block["cache_control"]) for at, blocks in placed for block in blocks if "cache_control" in block]
+        found = [
+            (at, block["cache_control"])
+            for at, blocks in placed
+            for block in blocks
+            if "cache_control" in block
+        ]
         found += [(len(self.live), top_level)] if top_level else []
         return [(at, marker.get("ttl", "5m")) for at, marker in found]
 
@@ -72,21 +85,28 @@ class PromptCache:
         markers = self._markers(body, history)
         last, ttl = markers[-1] if markers else (-1, "5m")
         now = time.monotonic()
-        hits = [at for at in range(last + 1) if self._expiries.get((body["model"], history.digests[at]), 0) > now]
+        hits = [
+            at for at in range(last + 1) if self._expiries.get((body["model"], history.digests[at]), 0) > now
+        ]
         read = history.tokens[hits[-1]] if hits else 0
         written = history.tokens[last] - read if markers else 0
         return {
             "input_tokens": history.tokens[-1] - read - written,
             "cache_read_input_tokens": read,
             "cache_creation_input_tokens": written,
-            "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 0} | {f"ephemeral_{ttl}_input_tokens": written},
+            "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 0}
+            | {f"ephemeral_{ttl}_input_tokens": written},
             "output_tokens": 1,
         }
 
     def store(self, body: dict[str, Any], history: History) -> None:
         """Entries can be read from when the reply that writes them begins."""
         for at, ttl in self._markers(body, history):
-            self._expiries[body["model"], history.digests[at]] = time.monotonic() + (3600 if ttl == "1h" else 300)
+            self._expiries[body["model"], history.digests[at]] = time.monotonic() + (
+                3600 if ttl == "1h" else 300
+            )
 
     def _markers(self, body: dict[str, Any], history: History) -> list[tuple[int, str]]:
-        return [m for m in history.markers(body.get("cache_control")) if history.tokens[m[0]] >= _SHORTEST_CACHED]
+        return [
+            m for m in history.markers(body.get("cache_control")) if history.tokens[m[0]] >= _SHORTEST_CACHED
+        ]

@@ -55,7 +55,9 @@ def check_shape(body: dict[str, Any], betas: list[str]) -> None:
     for key in ("model", "max_tokens", "messages"):
         _require(key in body, f"{key}: Field required")
     for key, value in body.items():
-        allowed = key in _KEYS or set(_BETA_KEYS.get(key, ())) & set(betas) or (betas and key in _OTHER_BETA_KEYS)
+        allowed = (
+            key in _KEYS or set(_BETA_KEYS.get(key, ())) & set(betas) or (betas and key in _OTHER_BETA_KEYS)
+        )
         _require(allowed, f"{key}: Extra inputs are not permitted")
         _require(value is not None, f"{key}: Input should not be null")
     if "claude" not in body["model"]:
@@ -73,10 +75,14 @@ def check_shape(body: dict[str, Any], betas: list[str]) -> None:
         _check_closed(output["schema"])
     for edit in body.get("context_management", {}).get("edits", ()):
         if edit["type"].startswith("compact"):
-            _require(edit.get("trigger", {}).get("value", 50_000) >= 50_000, "trigger: must be at least 50000")
+            _require(
+                edit.get("trigger", {}).get("value", 50_000) >= 50_000, "trigger: must be at least 50000"
+            )
     if "compaction" in body:
         clash = output or body.keys() & {"context_management", "stop_sequences"}
-        _require(not clash, "compaction cannot be combined with context_management, stop_sequences or a format")
+        _require(
+            not clash, "compaction cannot be combined with context_management, stop_sequences or a format"
+        )
 
 
 def _check_tools(body: dict[str, Any]) -> None:
@@ -97,7 +103,10 @@ def _check_tools(body: dict[str, Any]) -> None:
 
 def _check_closed(node: Any) -> None:
     if isinstance(node, dict) and node.get("type") == "object":
-        _require(node.get("additionalProperties") is False, "'additionalProperties' must be explicitly set to false")
+        _require(
+            node.get("additionalProperties") is False,
+            "'additionalProperties' must be explicitly set to false",
+        )
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         _check_closed(child)
 
@@ -140,9 +149,14 @@ def _check_pairs(history: History) -> None:
         _require(set(answered) <= set(waiting), "unexpected `tool_use_id` found in `tool_result` blocks")
         _require(len(set(answered)) == len(answered), "each tool_use must have a single result")
         first = all(block["type"] == "tool_result" for block in blocks[: len(waiting)])
-        _require(first and len(answered) == len(waiting), "`tool_use` ids were found without `tool_result` blocks immediately after")
+        _require(
+            first and len(answered) == len(waiting),
+            "`tool_use` ids were found without `tool_result` blocks immediately after",
+        )
         waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]
-        _require(seen.isdisjoint(waiting) and len(set(waiting)) == len(waiting), "`tool_use` ids must be unique")
+        _require(
+            seen.isdisjoint(waiting) and len(set(waiting)) == len(waiting), "`tool_use` ids must be unique"
+        )
         seen.update(waiting)
     _require(not waiting, "`tool_use` ids were found without `tool_result` blocks immediately after")
 
@@ -150,14 +164,20 @@ def _check_pairs(history: History) -> None:
 def _check_user_block(block: Block) -> None:
     kind = block["type"]
     _require(kind in _BLOCK_KEYS, f"unknown block type {kind!r}")
-    _require(block.keys() - {"type", "cache_control"} <= _BLOCK_KEYS[kind], f"{kind}: Extra inputs are not permitted")
+    _require(
+        block.keys() - {"type", "cache_control"} <= _BLOCK_KEYS[kind],
+        f"{kind}: Extra inputs are not permitted",
+    )
     if kind == "text":
         _require(block["text"].strip(), "text content blocks must contain non-whitespace text")
     if kind == "tool_result":
         content = blocks_of(block.get("content") or [])
         if block.get("is_error"):
             _require(content, "content cannot be empty if `is_error` is true")
-            _require(all(b["type"] == "text" for b in content), "all content must be type `text` if `is_error` is true")
+            _require(
+                all(b["type"] == "text" for b in content),
+                "all content must be type `text` if `is_error` is true",
+            )
         for inner in content:
             _require("cache_control" not in inner, "cache_control cannot be set inside a tool_result")
             _check_user_block(inner)
@@ -168,7 +188,10 @@ def _check_assistant_block(block: Block, prefix: bytes, body: dict[str, Any]) ->
         case "text":
             _require(block["text"].strip(), "text content blocks must contain non-whitespace text")
         case "thinking":
-            _require(block.get("signature") == sign(prefix, block["thinking"]), "Invalid `signature` in `thinking` block")
+            _require(
+                block.get("signature") == sign(prefix, block["thinking"]),
+                "Invalid `signature` in `thinking` block",
+            )
             _require("cache_control" not in block, "cache_control cannot be set on thinking")
         case "compaction" if "signature" in block:
             _require(block["signature"] == sign(b"", block["content"]), "compaction_signature_invalid")

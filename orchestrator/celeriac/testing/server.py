@@ -66,7 +66,9 @@ class ScriptedClaude:
     def client(self) -> Any:
         import anthropic
 
-        return anthropic.AsyncAnthropic(base_url=self.url, api_key=_KEY, http_client=anthropic.DefaultAioHttpClient())
+        return anthropic.AsyncAnthropic(
+            base_url=self.url, api_key=_KEY, http_client=anthropic.DefaultAioHttpClient()
+        )
 
     async def _start(self) -> None:
         server = web.Server(self._serve, handler_cancellation=True, access_log=None)
@@ -97,14 +99,18 @@ class ScriptedClaude:
         try:
             body = msgspec.json.decode(raw)
             if self.strict:
-                rules.check_shape(body, list(filter(None, request.headers.get("anthropic-beta", "").split(","))))
+                rules.check_shape(
+                    body, list(filter(None, request.headers.get("anthropic-beta", "").split(",")))
+                )
             history = History(body)
             if self.strict:
                 rules.check_history(body, history, self._paused, self.window)
         except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
             raise rules.Refused(f"The request body is not valid: {error!r}") from error
         self._attempts[history.digests[-1]] += 1
-        transcript = Transcript(body, dict(request.headers), history.prompt, history.turn, self._attempts[history.digests[-1]])
+        transcript = Transcript(
+            body, dict(request.headers), history.prompt, history.turn, self._attempts[history.digests[-1]]
+        )
         transcript.usage = self._cache.usage(body, history)
         self.requests.append(transcript)
         return transcript, history
@@ -123,10 +129,16 @@ class ScriptedClaude:
         if "compaction" in transcript.body:
             return blocks
         edits = transcript.body.get("context_management", {}).get("edits", ())
-        triggers = [e.get("trigger", {}).get("value", self.compact_at) for e in edits if e["type"].startswith("compact")]
+        triggers = [
+            e.get("trigger", {}).get("value", self.compact_at)
+            for e in edits
+            if e["type"].startswith("compact")
+        ]
         if triggers and history.tokens[-1] > triggers[0]:
             summary, prefix = [history.summary(signed=False)], history.digests[0]
-            transcript.usage["iterations"] = [{"type": "compaction", "input_tokens": history.tokens[-1], "output_tokens": 50}]
+            transcript.usage["iterations"] = [
+                {"type": "compaction", "input_tokens": history.tokens[-1], "output_tokens": 50}
+            ]
         if not any(block["type"] == "thinking" for block in blocks):
             blocks.insert(0, {"type": "thinking", "thinking": ""})
         for block in blocks:
@@ -136,9 +148,13 @@ class ScriptedClaude:
                 block.setdefault("id", f"toolu_{os.urandom(12).hex()}")
         return summary + blocks
 
-    async def _answer(self, request: web.BaseRequest, transcript: Transcript, history: History, reply: Reply) -> web.StreamResponse:
+    async def _answer(
+        self, request: web.BaseRequest, transcript: Transcript, history: History, reply: Reply
+    ) -> web.StreamResponse:
         body, blocks = transcript.body, self._blocks(transcript, history, reply)
-        stop_reason = reply.stop_reason or ("tool_use" if any(b["type"] == "tool_use" for b in blocks) else "end_turn")
+        stop_reason = reply.stop_reason or (
+            "tool_use" if any(b["type"] == "tool_use" for b in blocks) else "end_turn"
+        )
         if stop_reason in ("pause_turn", "compaction"):
             self._paused.add(history.digests[-1])
         eager = {tool.get("name") for tool in body.get("tools", ()) if tool.get("eager_input_streaming")}
@@ -147,19 +163,28 @@ class ScriptedClaude:
         length = sum(written for written, _ in events)
         stop = {"stop_reason": stop_reason, "stop_sequence": None, **reply.stop}
         output = {"output_tokens": length // 4 + 1}
-        message = {"id": f"msg_{os.urandom(12).hex()}", "type": "message", "role": "assistant", "model": body["model"]}
+        message = {
+            "id": f"msg_{os.urandom(12).hex()}",
+            "type": "message",
+            "role": "assistant",
+            "model": body["model"],
+        }
         self._cache.store(body, history)
         if not body.get("stream"):
             return web.json_response(message | stop | {"content": blocks, "usage": transcript.usage | output})
 
         message |= {"content": [], "stop_reason": None, "stop_sequence": None, "usage": transcript.usage}
         opening = frame({"type": "message_start", "message": message}) + frame({"type": "ping"})
-        closing = frame({"type": "message_delta", "delta": stop, "usage": output}) + frame({"type": "message_stop"})
+        closing = frame({"type": "message_delta", "delta": stop, "usage": output}) + frame(
+            {"type": "message_stop"}
+        )
         if reply.breaks_with:
             closing = frame(reply.breaks_with.body()) if isinstance(reply.breaks_with, Error) else b""
         headers = {"content-type": "text/event-stream", "request-id": f"req_{os.urandom(12).hex()}"}
         if not (reply.seconds or reply.hold or reply.breaks_with):
-            return web.Response(body=b"".join([opening, *(frame(e) for _, e in events), closing]), headers=headers)
+            return web.Response(
+                body=b"".join([opening, *(frame(e) for _, e in events), closing]), headers=headers
+            )
 
         response = web.StreamResponse(headers=headers)
         with contextlib.suppress(ConnectionError):

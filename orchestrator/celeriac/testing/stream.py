@@ -17,7 +17,10 @@ def block_events(index: int, block: Block, size: int | None, eager: bool) -> Ite
 
     def deltas(kind: str, field: str, text: str) -> list[tuple[int, Event]]:
         step = size or len(text) or 1
-        return [(len(piece := text[at : at + step]), {"type": kind, field: piece}) for at in range(0, len(text), step)]
+        return [
+            (len(piece := text[at : at + step]), {"type": kind, field: piece})
+            for at in range(0, len(text), step)
+        ]
 
     pieces: list[tuple[int, Event]] = []
     match block["type"]:

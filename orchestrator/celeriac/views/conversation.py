@@ -43,20 +43,32 @@ async def load(storage: Storage, run_id: str, last: int | None = None) -> Page:
     rounds = await storage.rounds(await storage.round_ids(run_id, first, last))
     newest, start = last == run.turn, rounds[0][0].reply_at
     stored, inbox = await storage.read(
-        ("LRANGE", f"log:{run_id}", start, -1 if newest else rounds[-1][0].reply_at), ("LRANGE", f"inbox:{run_id}", 0, -1)
+        ("LRANGE", f"log:{run_id}", start, -1 if newest else rounds[-1][0].reply_at),
+        ("LRANGE", f"inbox:{run_id}", 0, -1),
     )
     log = [msgspec.json.decode(message) for message in stored]
 
     def text(role: str, begin: int, end: int) -> str:
-        return _text([block for m in log[begin - start : end - start] if m["role"] == role for block in m["content"]])
+        return _text(
+            [block for m in log[begin - start : end - start] if m["role"] == role for block in m["content"]]
+        )
 
     ends = [record.reply_at for record, _, _ in rounds[1:]] + [start + len(log)]
     turns = [
-        Turn(first + at, text("user", rounds[at - 1][0].reply_at, record.reply_at), text("assistant", record.reply_at, ends[at]), rounds[at - 1][2], calls)
+        Turn(
+            first + at,
+            text("user", rounds[at - 1][0].reply_at, record.reply_at),
+            text("assistant", record.reply_at, ends[at]),
+            rounds[at - 1][2],
+            calls,
+        )
         for at, (record, calls, _) in enumerate(rounds)
         if at
     ]
-    unread = [text("user", rounds[-1][0].reply_at, ends[-1]), *(_text(msgspec.json.decode(sent)) for sent in inbox)]
+    unread = [
+        text("user", rounds[-1][0].reply_at, ends[-1]),
+        *(_text(msgspec.json.decode(sent)) for sent in inbox),
+    ]
     jobs = [job for turn in turns for job in (turn.job, *turn.calls)] + [rounds[-1][2]] * newest
     now = storage.now
     unanswered = "\n\n".join(filter(None, unread)) if newest else ""
@@ -77,4 +89,6 @@ async def streaming_text(storage: Storage, run_id: str) -> str:
 
 def _text(blocks: list[dict[str, Any]]) -> str:
     silent = ("tool_use", "tool_result", "thinking", "redacted_thinking")
-    return "\n".join(block.get("text") or f"[{block['type']}]" for block in blocks if block["type"] not in silent)
+    return "\n".join(
+        block.get("text") or f"[{block['type']}]" for block in blocks if block["type"] not in silent
+    )

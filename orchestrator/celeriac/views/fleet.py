@@ -5,8 +5,8 @@ from collections import Counter
 import msgspec
 
 from celeriac.runs.records import JobRecord, RunRecord
-from celeriac.views.format import when
 from celeriac.runs.storage import Storage
+from celeriac.views.format import when
 
 _REASONS = {
     "approval": "needs approval",
@@ -57,4 +57,6 @@ async def why_waiting(storage: Storage, run: RunRecord) -> list[str]:
         return job.note if job.why == "timer" else _REASONS.get(job.why or "")
 
     counts = Counter((job.name, why) for job in [*calls, turn] if (why := reason(job)))
-    return [f"{name}{f' ({count:,} calls)' * (count > 1)}: {why}" for (name, why), count in counts.most_common(10)]
+    return [
+        f"{name}{f' ({count:,} calls)' * (count > 1)}: {why}" for (name, why), count in counts.most_common(10)
+    ]

@@ -27,7 +27,9 @@ def cost(usage: Usage) -> str:
 
 def spent(usage: Usage) -> str:
     cached = usage.cache_read_input_tokens / max(usage.prompt_tokens, 1)
-    return f"{usage.prompt_tokens:,} tokens in ({cached:.0%} cached), {usage.output_tokens:,} out, {cost(usage)}"
+    return (
+        f"{usage.prompt_tokens:,} tokens in ({cached:.0%} cached), {usage.output_tokens:,} out, {cost(usage)}"
+    )
 
 
 def outcome(job: JobRecord) -> str:

@@ -39,7 +39,9 @@ def timeline(jobs: Iterable[JobRecord], now: int) -> Timeline:
     origin = min((span[0] for span in spans), default=0)
     lanes: dict[str, list[list[Bar]]] = defaultdict(list)
     for queued, start, end, job in sorted(spans, key=lambda span: span[:2]):
-        bar = Bar("failed" if job.failure else "tool", job.name, queued - origin, start - origin, end - origin)
+        bar = Bar(
+            "failed" if job.failure else "tool", job.name, queued - origin, start - origin, end - origin
+        )
         if is_body(job.id):
             bar.kind, bar.label = "model", "Claude"
         _place(lanes[job.worker or ""], bar)

@@ -14,7 +14,9 @@ from celeriac.views import format
 from celeriac_workers.loops import engine_loop
 
 T = TypeVar("T")
-_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -37,7 +39,9 @@ class Page(BaseHandler):
     @property
     def user(self) -> str:
         if self.application.options.basic_auth:
-            return base64.b64decode(self.request.headers["Authorization"].split()[1]).decode().partition(":")[0]
+            return (
+                base64.b64decode(self.request.headers["Authorization"].split()[1]).decode().partition(":")[0]
+            )
         return self.current_user if isinstance(self.current_user, str) else "flower"
 
     def set_default_headers(self) -> None:

@@ -31,15 +31,25 @@ class RunMetrics(Collector):
 
 async def _gauges(storage: Storage) -> list[Metric]:
     runs = GaugeMetricFamily("celeriac_runs", "Stored runs", labels=["status"])
-    for status, count in zip(Status, await storage.values(*(("ZCARD", f"index:*:{s}") for s in Status)), strict=True):
+    for status, count in zip(
+        Status, await storage.values(*(("ZCARD", f"index:*:{s}") for s in Status)), strict=True
+    ):
         runs.add_metric([status], int(count))
-    depth = GaugeMetricFamily("celeriac_queue_depth", "Calls and turns that wait for a free slot", labels=["queue"])
-    age = GaugeMetricFamily("celeriac_queue_oldest_seconds", "Age of the oldest unclaimed message", labels=["queue"])
+    depth = GaugeMetricFamily(
+        "celeriac_queue_depth", "Calls and turns that wait for a free slot", labels=["queue"]
+    )
+    age = GaugeMetricFamily(
+        "celeriac_queue_oldest_seconds", "Age of the oldest unclaimed message", labels=["queue"]
+    )
     for queue in await storage.names(("HKEYS", "queues")):
         [sent], [behind], oldest = await storage.read(
-            ("ZCARD", f"sent:{queue}"), ("HGET", "queues", queue), ("ZRANGE", f"sent:{queue}", 0, 0, "WITHSCORES")
+            ("ZCARD", f"sent:{queue}"),
+            ("HGET", "queues", queue),
+            ("ZRANGE", f"sent:{queue}", 0, 0, "WITHSCORES"),
         )
-        depth.add_metric([queue_name(storage, queue)], int(sent) + msgspec.json.decode(behind).get("backlog", 0))
+        depth.add_metric(
+            [queue_name(storage, queue)], int(sent) + msgspec.json.decode(behind).get("backlog", 0)
+        )
         age.add_metric([queue_name(storage, queue)], (storage.now - float(oldest[1])) / 1000 if oldest else 0)
     return [runs, depth, age]
 
@@ -51,13 +61,21 @@ async def _counters(storage: Storage) -> list[Metric]:
         name, part, label = field.split("|", 2)
         counts[name][label][part] = float(amount)
 
-    latency = HistogramMetricFamily("celeriac_tool_seconds", "From a call's start to its outcome", labels=["tool"])
-    wait = HistogramMetricFamily("celeriac_queue_wait_seconds", "From a message to its claim", labels=["queue"])
+    latency = HistogramMetricFamily(
+        "celeriac_tool_seconds", "From a call's start to its outcome", labels=["tool"]
+    )
+    wait = HistogramMetricFamily(
+        "celeriac_queue_wait_seconds", "From a message to its claim", labels=["queue"]
+    )
     for family, name in ((latency, "tool_seconds"), (wait, "wait_seconds")):
         for label, parts in counts[name].items():
-            buckets = zip(_BUCKETS, itertools.accumulate(parts.get(bucket, 0) for bucket in _BUCKETS), strict=True)
+            buckets = zip(
+                _BUCKETS, itertools.accumulate(parts.get(bucket, 0) for bucket in _BUCKETS), strict=True
+            )
             family.add_metric([queue_name(storage, label)], list(buckets), parts.get("sum", 0))
-    calls = CounterMetricFamily("celeriac_calls", "Calls that started, by outcome", labels=["tool", "outcome"])
+    calls = CounterMetricFamily(
+        "celeriac_calls", "Calls that started, by outcome", labels=["tool", "outcome"]
+    )
     for tool, parts in counts["calls"].items():
         for outcome, count in parts.items():
             calls.add_metric([tool, outcome], count)

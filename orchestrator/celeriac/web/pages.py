@@ -30,19 +30,33 @@ class RunList(Page):
             if filters["id"]:
                 found = await storage.runs(await storage.ids_from(filters["id"], _RUNS_PER_PAGE))
                 return found, len(found)
-            return await storage.listing(filters["agent"], filters["status"] and read_status(filters["status"]), offset, _RUNS_PER_PAGE)
+            return await storage.listing(
+                filters["agent"], filters["status"] and read_status(filters["status"]), offset, _RUNS_PER_PAGE
+            )
 
         def link(**changes: Any) -> str:
             return "?" + urlencode({name: value for name, value in (filters | changes).items() if value})
 
         runs, total = await self.fetch(load())
-        self.render("runs.html", runs=runs, total=total, offset=offset, size=_RUNS_PER_PAGE, filters=filters, link=link, statuses=list(Status), now=storage.now)
+        self.render(
+            "runs.html",
+            runs=runs,
+            total=total,
+            offset=offset,
+            size=_RUNS_PER_PAGE,
+            filters=filters,
+            link=link,
+            statuses=list(Status),
+            now=storage.now,
+        )
 
 
 class RunPage(Page):
     @web.authenticated
     async def get(self, run_id: str) -> None:
-        self.render("run.html", size=_CALLS_PER_PAGE, **await self.fetch(self._load(self.app.storage, run_id)))
+        self.render(
+            "run.html", size=_CALLS_PER_PAGE, **await self.fetch(self._load(self.app.storage, run_id))
+        )
 
     async def _load(self, storage: Storage, run_id: str) -> dict[str, Any]:
         page = await conversation.load(storage, run_id, self.number("turn"))
@@ -57,7 +71,9 @@ class RunPage(Page):
             "data": await _previews(storage, [call for _, calls in shown.values() for call in calls]),
             "pending": await control.pending(storage, run_id) if page.run.status != Status.DONE else [],
             "family": await _family(storage, run_id),
-            "streaming": await conversation.streaming_text(storage, run_id) if page.run.status == Status.RUNNING else "",
+            "streaming": await conversation.streaming_text(storage, run_id)
+            if page.run.status == Status.RUNNING
+            else "",
             "pretty": _pretty,
         }
 
@@ -76,13 +92,19 @@ class RunPage(Page):
             case "denied":
                 await control.decide(storage, run_id, call, "denied", user, text)
             case "completed":
-                await control.decide(storage, run_id, call, "completed", user, None, *prompts.encode_value(text, "The value"))
+                await control.decide(
+                    storage, run_id, call, "completed", user, None, *prompts.encode_value(text, "The value")
+                )
             case "send":
                 await control.send(storage, run_id, prompts.to_blocks(text))
             case "cancel":
                 await storage.change("cancel", {"id": run_id})
             case "resume":
-                await control.resume(storage, run_id, Budget(**{name: self._limit(name) for name in ("usd", "tokens", "turns")}))
+                await control.resume(
+                    storage,
+                    run_id,
+                    Budget(**{name: self._limit(name) for name in ("usd", "tokens", "turns")}),
+                )
             case unknown:
                 raise InvalidInput(f"There is no action {unknown!r}.")
 
@@ -120,13 +142,19 @@ async def _previews(storage: Storage, calls: list[JobRecord]) -> dict[str, dict[
     small = [call.id for call in calls if call.size <= _INLINE]
     outputs = dict(zip(small, await storage.job_data(small, "out"), strict=True))
     previews: dict[str, dict[str, str | None]] = {}
-    for call, (given, trace) in zip(calls, await storage.job_data([c.id for c in calls], "in", "trace"), strict=True):
+    for call, (given, trace) in zip(
+        calls, await storage.job_data([c.id for c in calls], "in", "trace"), strict=True
+    ):
         fields = {"in": given, "out": outputs[call.id][0] if call.id in outputs else None, "trace": trace}
-        previews[call.id] = {name: _pretty(v) if v and len(v) <= _INLINE else None for name, v in fields.items() if v != b""}
+        previews[call.id] = {
+            name: _pretty(v) if v and len(v) <= _INLINE else None for name, v in fields.items() if v != b""
+        }
     return previews
 
 
-async def _family(storage: Storage, run_id: str, depth: int = 0, room: int = _CHILDREN_SHOWN) -> list[tuple[int, RunRecord]]:
+async def _family(
+    storage: Storage, run_id: str, depth: int = 0, room: int = _CHILDREN_SHOWN
+) -> list[tuple[int, RunRecord]]:
     """Sub-agents in the order of a tree, each with its depth."""
     found: list[tuple[int, RunRecord]] = []
     children = await storage.runs(await storage.names(("LRANGE", f"children:{run_id}", -room, -1)))

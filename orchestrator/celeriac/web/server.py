@@ -39,12 +39,16 @@ class _Templates(template.Loader):
 
 def serve(app: Celeriac, flags: Sequence[str]) -> None:
     if unknown := [flag for flag in flags if not command.is_flower_option(flag)]:
-        raise ConfigError(f"Flower has no option {unknown[0].partition('=')[0]!r}. Write options as --port=5555.")
+        raise ConfigError(
+            f"Flower has no option {unknown[0].partition('=')[0]!r}. Write options as --port=5555."
+        )
     command.apply_env_options()
     command.apply_options("celeriac flower", flags)
     options.address = options.address or "127.0.0.1"
     if (options.unix_socket or not is_loopback(options.address)) and not (options.basic_auth or options.auth):
-        raise ConfigError("Runs hold private data, so Flower needs a login off loopback. Add --basic-auth=user:password.")
+        raise ConfigError(
+            "Runs hold private data, so Flower needs a login off loopback. Add --basic-auth=user:password."
+        )
     command.extract_settings()
     command.setup_logging()
     engine_loop.wait(check_redis(app.service))
@@ -56,15 +60,21 @@ def serve(app: Celeriac, flags: Sequence[str]) -> None:
         url(r"/celeriac/(.+)", StaticFileHandler, {"path": str(_HERE / "static")}, name="asset"),
     ]
     templates = _Templates(urls.settings["template_path"])
-    flower = Flower(capp=app.celery, options=options, celeriac=app, template_loader=templates, **urls.settings)
+    flower = Flower(
+        capp=app.celery, options=options, celeriac=app, template_loader=templates, **urls.settings
+    )
     prometheus_client.REGISTRY.register(RunMetrics(app))
     try:
         port = flower.start_http_server()
     except OSError as error:
-        raise ConfigError(f"Flower cannot listen on port {options.port} ({error.strerror}). Choose another with --port.") from None
+        raise ConfigError(
+            f"Flower cannot listen on port {options.port} ({error.strerror}). Choose another with --port."
+        ) from None
     atexit.register(flower.stop)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     scheme = "https" if flower.ssl_options else "http"
-    click.echo(f"Flower: {options.unix_socket or f'{scheme}://{options.address}:{port}'}{flower.reverse_url('runs')}")
+    click.echo(
+        f"Flower: {options.unix_socket or f'{scheme}://{options.address}:{port}'}{flower.reverse_url('runs')}"
+    )
     with contextlib.suppress(KeyboardInterrupt):
         flower.start()

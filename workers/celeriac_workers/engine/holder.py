@@ -85,7 +85,10 @@ class Holder:
         with self._channels.listening(f"holder:{self.id}", self._stop_claim):
             for count in itertools.count():
                 args: dict[str, Any] = {"holder": self.id, "about": self.about}
-                reconnected, connections = connections != self._store.connections_made, self._store.connections_made
+                reconnected, connections = (
+                    connections != self._store.connections_made,
+                    self._store.connections_made,
+                )
                 if reconnected or count % _RECONCILE_EVERY == 0:
                     args["tokens"] = self._jobs
                 answer = await self._store.call("beat", args, patient=True)

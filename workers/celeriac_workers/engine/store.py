@@ -116,7 +116,9 @@ class Store:
             problem = CeleriacError(f"Redis refused {answer.value['detail']}") if failed else None
             _resolve(self._requests.popleft(), problem or answer)
 
-    async def run(self, connection: AbstractConnection, ops: list[Any], new_work: bool = False) -> list[Answer]:
+    async def run(
+        self, connection: AbstractConnection, ops: list[Any], new_work: bool = False
+    ) -> list[Answer]:
         try:
             reply = await ask(connection, "EVALSHA", self.script.digests[new_work], 0, self.prefix, *ops)
         except redis_errors.NoScriptError:
@@ -161,7 +163,9 @@ class Store:
             elif request.deadline and request.deadline < now:
                 cause = str(error) or "no answer"
                 remedy = "Start it, or correct url= or CELERIAC_URL."
-                _resolve(request, RedisUnavailable(f"Cannot use Redis at {self.location} ({cause}). {remedy}"))
+                _resolve(
+                    request, RedisUnavailable(f"Cannot use Redis at {self.location} ({cause}). {remedy}")
+                )
         self._requests = deque(request for request in self._requests if not request.answer.done())
         return any(request.deadline is None for request in self._requests)
 

@@ -61,7 +61,9 @@ class AttachedBroker:
             try:
                 await asyncio.to_thread(self._send, due)
             except Exception as error:
-                log.warning("The broker took no messages (%s). They will be sent again.", type(error).__name__)
+                log.warning(
+                    "The broker took no messages (%s). They will be sent again.", type(error).__name__
+                )
         self._sender = None
 
     def _send(self, nudges: list[Nudge]) -> None:

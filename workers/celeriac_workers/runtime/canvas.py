@@ -28,12 +28,16 @@ def call_task(app_name: str) -> str:
 
 def due_signatures(app: Any, app_name: str, nudges: Iterable[Nudge]) -> Iterator[Any]:
     """Every task that these nudges send now, with the options that make it part of its chord."""
-    for (round_id, body), due in itertools.groupby(nudges, lambda n: (n.job.rpartition("-")[0], is_body(n.job))):
+    for (round_id, body), due in itertools.groupby(
+        nudges, lambda n: (n.job.rpartition("-")[0], is_body(n.job))
+    ):
         if body:
             yield from (_signature(app, turn_task(app_name), nudge) for nudge in due)
         else:
             calls = group([_signature(app, call_task(app_name), nudge) for nudge in due], app=app)
-            next_turn = Signature(turn_task(app_name), options={"task_id": f"{round_id}-body"}, immutable=True, app=app)
+            next_turn = Signature(
+                turn_task(app_name), options={"task_id": f"{round_id}-body"}, immutable=True, app=app
+            )
             yield from RoundChord(calls, next_turn, app=app).members(round_id)
 
 
@@ -61,12 +65,17 @@ def _signature(app: Any, task: str, nudge: Nudge) -> Any:
     if turn:
         options |= {"time_limit": NO_TIME_LIMIT, "soft_time_limit": NO_TIME_LIMIT}
     if nudge.timeout:
-        options |= {"soft_time_limit": nudge.timeout + _GRACE, "time_limit": nudge.timeout + _GRACE + _TO_UNWIND}
+        options |= {
+            "soft_time_limit": nudge.timeout + _GRACE,
+            "time_limit": nudge.timeout + _GRACE + _TO_UNWIND,
+        }
     if nudge.soft_timeout:
         options["soft_time_limit"] = nudge.soft_timeout
     # Past `Signature.__new__` and `__init__`, which cost more than all the rest of a message.
     signature = dict.__new__(Signature)
     kwargs = {"job": nudge.job, "name": nudge.name}
-    dict.update(signature, task=task, args=(), kwargs=kwargs, options=options, subtask_type=None, immutable=False)
+    dict.update(
+        signature, task=task, args=(), kwargs=kwargs, options=options, subtask_type=None, immutable=False
+    )
     signature._app = app
     return signature

@@ -11,10 +11,10 @@ from celery.app.trace import trace_task_ret
 from kombu.transport.virtual import Base64
 
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
 from celeriac_workers.runtime.lifecycle import check_redis
-from celeriac_workers.telemetry import log
+from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
 from celeriac_workers.runtime.service import Service
+from celeriac_workers.telemetry import log
 
 _DRAIN = 5.0
 
@@ -63,7 +63,10 @@ class _Worker:
 
         def run() -> None:
             request = headers | {"delivery_info": message["properties"]["delivery_info"]}
-            body, kind = Base64().decode(message["body"]), (message["content-type"], message["content-encoding"])
+            body, kind = (
+                Base64().decode(message["body"]),
+                (message["content-type"], message["content-encoding"]),
+            )
             trace_task_ret(headers["task"], headers["id"], request, body, *kind, app=self._service.celery)
 
         def start() -> None:
@@ -71,5 +74,9 @@ class _Worker:
             self._runner.threads.submit(run)
 
         delay = datetime.fromisoformat(headers["eta"]).timestamp() - time.time() if headers.get("eta") else 0
-        self._countdowns[id(message)] = (asyncio.get_running_loop().call_later(max(delay, 0), start), queue, message)
+        self._countdowns[id(message)] = (
+            asyncio.get_running_loop().call_later(max(delay, 0), start),
+            queue,
+            message,
+        )
         done()

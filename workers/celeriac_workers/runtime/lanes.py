@@ -18,7 +18,11 @@ class Lane:
     """A set of queues with its own slots. Turns have one and tools another."""
 
     def __init__(
-        self, location: Location, queues: Callable[[], list[str]], slots: int, take: Callable[["Lane", str, bytes], None]
+        self,
+        location: Location,
+        queues: Callable[[], list[str]],
+        slots: int,
+        take: Callable[["Lane", str, bytes], None],
     ) -> None:
         self.slots, self.busy = slots, 0
         self._location, self._queues, self._take = location, queues, take
@@ -79,7 +83,9 @@ class Lane:
                         turn = (turn + 1) % len(queues)  # Each queue gets to be first.
                         keys = queues[turn:] + queues[:turn]
                         async with asyncio.timeout(10):
-                            popped = await ask(connection, "BLMPOP", _BLOCK, len(keys), *keys, "RIGHT", "COUNT", room)
+                            popped = await ask(
+                                connection, "BLMPOP", _BLOCK, len(keys), *keys, "RIGHT", "COUNT", room
+                            )
                         for message in popped[1] if popped else ():
                             self.occupy()
                             self._take(self, popped[0].decode(), message)

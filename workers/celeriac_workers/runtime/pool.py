@@ -9,7 +9,7 @@ from celery.worker import state as worker_state
 
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.runtime import lifecycle
-from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
+from celeriac_workers.runtime.runner import Runner
 
 
 class Pool(BasePool):
@@ -28,7 +28,9 @@ class Pool(BasePool):
         async def begin() -> None:
             [service] = [s for s in lifecycle.serving() if s.celery is self.app]
             queues = self.app.amqp.queues
-            self._runner = Runner(service, lambda: list(queues.consume_from), self.limit, self._hand_to_celery)
+            self._runner = Runner(
+                service, lambda: list(queues.consume_from), self.limit, self._hand_to_celery
+            )
 
         self._consumer = sender
         engine_loop.wait(begin())
@@ -56,7 +58,13 @@ class Pool(BasePool):
         self._consumer.call_soon(deliver)
 
     def on_apply(
-        self, target: Any, args: Any = (), kwargs: Any = None, callback: Any = None, accept_callback: Any = None, **_: Any
+        self,
+        target: Any,
+        args: Any = (),
+        kwargs: Any = None,
+        callback: Any = None,
+        accept_callback: Any = None,
+        **_: Any,
     ) -> None:
         assert self._runner
         lane = self._runner.tool_lane
@@ -93,7 +101,3 @@ class Pool(BasePool):
         cold = worker_state.should_terminate is not None and worker_state.should_terminate is not False
         if self._runner and not cold:
             engine_loop.wait(self._runner.drain())
-
-
-def use_our_pool(celery: Any) -> None:
-    celery.conf.update(worker_pool=f"{__name__}:Pool", worker_concurrency=DEFAULT_SLOTS)

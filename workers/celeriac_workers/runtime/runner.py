@@ -32,17 +32,24 @@ OtherTask = Callable[[str, dict[str, Any], Callable[[], None]], None]
 class Runner:
     """Lives on the engine loop."""
 
-    def __init__(self, service: Service, queues: Callable[[], list[str]], slots: int, other: OtherTask) -> None:
+    def __init__(
+        self, service: Service, queues: Callable[[], list[str]], slots: int, other: OtherTask
+    ) -> None:
         self.service, self.threads, self._other = service, Threads(), other
         self.hostname = service.join().worker
         self.events = TaskEvents(service.celery, service.node.store, self.hostname)
         tasks = [service.celery.tasks[name(service.name)] for name in (canvas.turn_task, canvas.call_task)]
-        self._tracers = {t.name: build_tracer(t.name, t, hostname=self.hostname, app=service.celery) for t in tasks}
+        self._tracers = {
+            t.name: build_tracer(t.name, t, hostname=self.hostname, app=service.celery) for t in tasks
+        }
         self._ended: deque[_Running] = deque()
         self._collecting = False
         location, turns = service.node.store.location, service.turn_queue
         self.tool_lane = Lane(location, lambda: [q for q in queues() if q != turns], slots, self._take)
-        self.lanes = [self.tool_lane, Lane(location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take)]
+        self.lanes = [
+            self.tool_lane,
+            Lane(location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take),
+        ]
 
     def close(self) -> None:
         for lane in self.lanes:
@@ -53,10 +60,14 @@ class Runner:
         for lane in self.lanes:
             await lane.drained()
         self.events.flush()
-        await self.service.node.store.call("depth", {"queue": self.service.turn_queue}, patient=True)  # Held outcomes go first.
+        await self.service.node.store.call(
+            "depth", {"queue": self.service.turn_queue}, patient=True
+        )  # Held outcomes go first.
 
     def put_back(self, queue: str, message: dict[str, Any]) -> None:
-        self.service.node.store.call("push", {"queue": queue, "back": True}, msgspec.json.encode(message), patient=True)
+        self.service.node.store.call(
+            "push", {"queue": queue, "back": True}, msgspec.json.encode(message), patient=True
+        )
 
     def _take(self, lane: Lane, queue: str, raw: bytes) -> None:
         try:
@@ -70,7 +81,9 @@ class Runner:
         except Exception as error:
             log.error("Dropped a message on %s that is not a Celery task: %r", queue, error)
             return lane.free()
-        request.update(hostname=self.hostname, headers={}, delivery_info=message["properties"].get("delivery_info"))
+        request.update(
+            hostname=self.hostname, headers={}, delivery_info=message["properties"].get("delivery_info")
+        )
         spawn(self._start(lane, request, kwargs))
 
     async def _start(self, lane: Lane, request: dict[str, Any], kwargs: dict[str, str]) -> None:
@@ -117,11 +130,18 @@ class Runner:
             verdict = running.reported or jobs.LOST
             worker_state.task_ready(running)
             if verdict.is_failure:
-                self.events.add("task-failed", running.id, exception=f"CallFailed({verdict.label!r})", traceback="")
+                self.events.add(
+                    "task-failed", running.id, exception=f"CallFailed({verdict.label!r})", traceback=""
+                )
             elif running.claim.stopped and not jobs.is_body(running.claim.job):
                 self.events.add("task-revoked", running.id, terminated=True, signum=None, expired=False)
             else:
-                self.events.add("task-succeeded", running.id, result=verdict.label, runtime=time.time() - running.time_start)
+                self.events.add(
+                    "task-succeeded",
+                    running.id,
+                    result=verdict.label,
+                    runtime=time.time() - running.time_start,
+                )
             # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
             running.holder.settle(running.claim, verdict)
             running.free_slot()
@@ -132,7 +152,9 @@ class _Running(Attempt):
 
     acknowledged = True
 
-    def __init__(self, runner: Runner, lane: Lane, claim: Claim, request: dict[str, Any], kwargs: dict[str, str]) -> None:
+    def __init__(
+        self, runner: Runner, lane: Lane, claim: Claim, request: dict[str, Any], kwargs: dict[str, str]
+    ) -> None:
         super().__init__(runner.service, claim)
         self.holder = runner.service.join()
         self.id, self.type, self.name = request["id"], request["task"], request["shadow"]
@@ -159,4 +181,12 @@ class _Running(Attempt):
     def info(self, safe: bool = False) -> dict[str, Any]:
         shown = {"args": self.request["argsrepr"], "kwargs": self.request["kwargsrepr"]}
         known = {key: self.request[key] for key in ("id", "hostname", "delivery_info")}
-        return {"name": self.name, "type": self.type, "time_start": self.time_start, "acknowledged": True, "worker_pid": None, **known, **shown}
+        return {
+            "name": self.name,
+            "type": self.type,
+            "time_start": self.time_start,
+            "acknowledged": True,
+            "worker_pid": None,
+            **known,
+            **shown,
+        }

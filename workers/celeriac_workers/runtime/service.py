@@ -29,7 +29,12 @@ class Work:
 
 class Service:
     def __init__(
-        self, name: str, locate: Callable[[], Location], work: Work, celery: Any = None, turn_queue: str | None = None
+        self,
+        name: str,
+        locate: Callable[[], Location],
+        work: Work,
+        celery: Any = None,
+        turn_queue: str | None = None,
     ) -> None:
         self.name, self.work, self.locate = name, work, locate
         self.attached = celery is not None

@@ -27,7 +27,9 @@ class TaskEvents:
         if self.enabled and len(self._events) < _MOST_HELD:
             if not self._events:
                 asyncio.get_running_loop().call_later(_FLUSH_AFTER, self.flush)
-            fields.update(self._common, type=kind, uuid=task_id, timestamp=time.time(), clock=self._clock.forward())
+            fields.update(
+                self._common, type=kind, uuid=task_id, timestamp=time.time(), clock=self._clock.forward()
+            )
             self._events.append(fields)
 
     def flush(self) -> None:

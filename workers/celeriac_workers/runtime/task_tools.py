@@ -46,7 +46,9 @@ class TaskTool(Tool):
         kept = {key: ours.get(key) for key in ("id", "hostname", "group", "group_index", "delivery_info")}
         # As an eager request, `self.retry()` only raises. Its own message would escape our claim.
         retries = claim.grant.get("failures", 0)
-        task.push_request(args=(), kwargs=arguments, retries=retries, is_eager=True, called_directly=False, **kept)
+        task.push_request(
+            args=(), kwargs=arguments, retries=retries, is_eager=True, called_directly=False, **kept
+        )
         _install_stack_protection()  # As in a worker: calling the task keeps the request just pushed.
         _task_stack.push(task)
         try:

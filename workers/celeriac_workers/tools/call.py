@@ -70,7 +70,9 @@ class _Call:
             "gen_ai.tool.call.id": self._claim.job,
             "gen_ai.conversation.id": self._claim.scope,
         }
-        self._tracing = telemetry.span("execute_tool", self._tool.name, attributes, self._claim.grant.get("trace"))
+        self._tracing = telemetry.span(
+            "execute_tool", self._tool.name, attributes, self._claim.grant.get("trace")
+        )
         self._span = self._tracing.__enter__()
         return self
 
@@ -116,7 +118,9 @@ class _Call:
 
 
 def invalid(tool: Tool, error: InvalidArguments) -> str:
-    return repair(f"Invalid arguments for {tool.name}: {error}. The tool did not run; correct them and call again.")
+    return repair(
+        f"Invalid arguments for {tool.name}: {error}. The tool did not run; correct them and call again."
+    )
 
 
 def verdict_for(error: BaseException) -> Verdict:

@@ -44,7 +44,9 @@ class McpServer:
         try:
             listed = tool_loop.wait(self._session.get().list_tools())
         except Exception as error:
-            raise ConfigError(f"Cannot list an MCP server's tools ({error!r}). Check its command or URL.") from error
+            raise ConfigError(
+                f"Cannot list an MCP server's tools ({error!r}). Check its command or URL."
+            ) from error
         names = [tool.name for tool in listed]
         if unknown := set(self._only or ()) - set(names):
             raise ConfigError(f"The MCP server has no tool {min(unknown)!r}. It has: {', '.join(names)}.")
@@ -56,7 +58,10 @@ class McpServer:
             # A server that dies in mid-call is a lost worker: only a safe call runs again.
             return LOST if result is None else _read(result)
 
-        given: dict[str, Any] = {"name": self._map(listed.name, names), "description": listed.description or ""}
+        given: dict[str, Any] = {
+            "name": self._map(listed.name, names),
+            "description": listed.description or "",
+        }
         if self._trusted and (hints := listed.annotations):
             given |= {"read_only": bool(hints.read_only_hint), "idempotent": bool(hints.idempotent_hint)}
         return Tool(call, check_options(given | self._options), _SchemaParameters(listed.input_schema))

@@ -64,7 +64,11 @@ def _prepare_image(data: bytes) -> Attachment:
     image: Image.Image = Image.open(io.BytesIO(data))
     image.load()
     kind = image.format or ""
-    if kind not in ("PNG", "JPEG", "GIF", "WEBP") or max(image.size) > MAX_SIDE or len(data) > MAX_IMAGE_BYTES:
+    if (
+        kind not in ("PNG", "JPEG", "GIF", "WEBP")
+        or max(image.size) > MAX_SIDE
+        or len(data) > MAX_IMAGE_BYTES
+    ):
         image = ImageOps.exif_transpose(image).convert("RGBA")
         image.thumbnail((MAX_SIDE, MAX_SIDE))
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

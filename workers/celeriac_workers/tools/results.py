@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import enum
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from pathlib import PurePath
@@ -58,7 +57,9 @@ class _Walk:
         if kind is int or kind is bool or value is None:
             return value
         if kind is float:
-            return value if math.isfinite(value) else str(value).replace("nan", "NaN").replace("inf", "Infinity")
+            return (
+                value if math.isfinite(value) else str(value).replace("nan", "NaN").replace("inf", "Infinity")
+            )
         if depth > MAX_DEPTH:
             raise ValueError(f"it refers to itself, or nests more than {MAX_DEPTH} levels deep")
         if kind is list or kind is tuple or (kind is not dict and isinstance(value, Iterator)):
@@ -84,7 +85,7 @@ class _Walk:
             return self._attach(value.read())
         if isinstance(value, bytes | bytearray | memoryview):
             return self._bytes(bytes(value), depth)
-        if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):  # It may be half imported.
             return self._attach(media.as_bytes(value.convert("RGBA"), "PNG"))
         return self.plain(_simpler(value), depth)
 

@@ -82,7 +82,11 @@ def _parameters(function: Callable[..., Any], tool: str) -> Iterator[tuple[str, 
                 f"Tool '{tool}': Claude passes arguments by name, so it cannot fill '{p}'. "
                 "Give the function named parameters, or take a list or a dict."
             )
-        yield p.name, Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default
+        yield (
+            p.name,
+            Any if p.annotation is p.empty else p.annotation,
+            ... if p.default is p.empty else p.default,
+        )
 
 
 def _build(name: str, fields: dict[str, Any]) -> tuple[type[pydantic.BaseModel], Schema]:
@@ -147,5 +151,7 @@ def showable(schema: Schema) -> list[str]:
 
 def describe(function: Callable[..., Any]) -> str:
     parsed = docstring_parser.parse(function.__doc__ or "")
-    returns = parsed.returns and parsed.returns.description and f"Returns: {parsed.returns.description}"
+    returns = (
+        f"Returns: {parsed.returns.description}" if parsed.returns and parsed.returns.description else None
+    )
     return "\n\n".join(filter(None, [parsed.short_description, parsed.long_description, returns]))

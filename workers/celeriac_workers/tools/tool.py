@@ -64,7 +64,9 @@ class Tool:
             timeout=options.timeout,
             retries=options.retries,
             key=self.name if options.key else None,
-            gate=Gate(self.name, options.concurrency, rate, period, options.per) if options.concurrency or rate else None,
+            gate=Gate(self.name, options.concurrency, rate, period, options.per)
+            if options.concurrency or rate
+            else None,
         )
 
     def key_for(self, arguments: bytes) -> str | None:

@@ -1,0 +1,33 @@
+"""`celery worker`, with our pool and our defaults."""
+
+import gc
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from celery import signals
+from celery.bin.celery import celery as celery_command
+
+from celeriac_workers.runtime.pool import Pool
+from celeriac_workers.runtime.runner import DEFAULT_SLOTS
+from celeriac_workers.runtime.service import Service
+
+
+def run_worker(load: Callable[[], Service], flags: Sequence[str]) -> None:
+    gc.disable()  # Imports make much and drop little, and collecting meanwhile slows the start.
+    service = load()
+    service.locate()
+    signals.celeryd_after_setup.connect(_collect_again)
+    defaults = []
+    if not service.attached:
+        # Several workers on one machine need names of their own, and none needs to hear the others.
+        defaults = ["-n", f"celeriac-{os.getpid()}@%h", "--without-gossip", "--without-mingle"]
+        if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
+            service.celery.conf.update(worker_pool=Pool, worker_concurrency=DEFAULT_SLOTS)
+    celery_command.main(["worker", *defaults, *flags], "celeriac", default_map={"app": service.celery})
+
+
+def _collect_again(**_: Any) -> None:
+    gc.freeze()
+    gc.enable()

@@ -35,9 +35,8 @@ else:
         "celeriac.app": "Celeriac",
         "celeriac.builtins.sleep": "sleep",
         "celeriac.claude.prices": "Price",
-        "celeriac.errors": ("CeleriacError ConfigError Conflict DefinitionError InvalidInput "
-        "NotFound RedisFull ")
-        "RedisUnavailable RunCancelled RunFailed RunPaused",
+        "celeriac.errors": "CeleriacError ConfigError Conflict DefinitionError InvalidInput NotFound "
+        "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused",
         "celeriac.runs.records": "Budget Call Status Usage",
         "celeriac.runs.run": "Run",
         "celeriac_workers.telemetry": "LogIds",

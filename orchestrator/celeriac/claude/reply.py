@@ -110,7 +110,7 @@ class Reply:
         return repair("".join(block["text"] for block in self.of_type("text")))
 
     def message(self) -> bytes:
-        """As it is stored and replayed: without what the API refuses to take back. Empty if nothing is left."""
+        """As stored and replayed: without what the API refuses to take back. Empty if nothing is left."""
         content = [block for block in self.blocks if block.get("type") != "text" or block["text"].strip()]
         while content and content[-1].get("type") in ("thinking", "redacted_thinking"):
             content.pop()

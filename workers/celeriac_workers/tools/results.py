@@ -85,7 +85,7 @@ class _Walk:
             return self._attach(value.read())
         if isinstance(value, bytes | bytearray | memoryview):
             return self._bytes(bytes(value), depth)
-        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):  # It may be half imported.
+        if any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__):
             return self._attach(media.as_bytes(value.convert("RGBA"), "PNG"))
         return self.plain(_simpler(value), depth)
 

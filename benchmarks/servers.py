@@ -1,0 +1,74 @@
+"""Servers and workers for a measurement, on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from celeriac.local.binary import find_server
+from celeriac.testing.harness import wait_until
+
+ROOT = Path(__file__).parent.parent
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def process(
+    folder: Path, *command: object, port: int = 0, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    with open(folder / "log", "ab") as log:
+        child = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, start_new_session=True, **options
+        )
+    try:
+        wait_until(lambda: not port or listening(port), str(command[0]), 60)
+        yield child
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+
+
+def python(folder: Path, *arguments: object, port: int = 0) -> Any:
+    return process(folder, sys.executable, "-m", *arguments, port=port, cwd=ROOT)
+
+
+@contextlib.contextmanager
+def redis(folder: Path, appendfsync: str) -> Iterator[str]:
+    port = free_port()
+    settings = (
+        "--bind",
+        "127.0.0.1",
+        "--dir",
+        folder,
+        "--save",
+        "",
+        "--appendonly",
+        "yes",
+        "--appendfsync",
+        appendfsync,
+    )
+    with process(folder, find_server(), "--port", port, *settings, port=port):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@contextlib.contextmanager
+def model(folder: Path) -> Iterator[None]:
+    port = free_port()
+    os.environ.update(ANTHROPIC_BASE_URL=f"http://127.0.0.1:{port}", ANTHROPIC_API_KEY="scripted")
+    with python(folder, "benchmarks.work", port, port=port):
+        yield

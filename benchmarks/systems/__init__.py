@@ -1,0 +1,1 @@
+"""One agent loop per system. `serve(folder)` yields a function from prompts to their answers."""

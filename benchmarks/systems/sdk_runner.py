@@ -20,6 +20,7 @@ def serve(folder):
 
     async def run_one(prompt):
         request = work.REQUEST | {"tools": [batch_tool], "messages": work.opening(prompt), "stream": True}
+        request["thread"] = False  # The scripted model holds no conversation between requests.
         return (await client.beta.messages.tool_runner(**request).until_done()).content[-1].text
 
     async def run_all(prompts):

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import json
 import os
 
 import anthropic
+import redis
 from celery import Celery, chord
 
 from benchmarks import servers, work
@@ -12,6 +14,7 @@ from benchmarks import servers, work
 app = Celery("stock")
 app.conf.update(task_acks_late=True, broker_pool_limit=256)
 client = functools.cache(anthropic.Anthropic)
+store = functools.cache(lambda: redis.Redis.from_url(app.conf.broker_url))
 
 
 @app.task(name="echo")
@@ -20,11 +23,15 @@ def echo(value):
 
 
 @app.task(name="step", bind=True)
-def step(self, outputs, messages, content):
-    messages = messages + work.answered(content, outputs) if content else messages
+def step(self, outputs, prompt=None):
+    # In Redis and not in the arguments, since every member's message carries a copy of the chord's body.
+    key = f"conversation:{self.request.id}"
+    messages, content = (work.opening(prompt), None) if prompt else json.loads(store().get(key))
+    messages += work.answered(content, outputs) if content else []
     content = work.ask(client(), messages)
     if values := work.values(content):
-        return self.replace(chord([echo.s(value) for value in values], step.s(messages, content)))
+        store().set(key, json.dumps([messages, content]))
+        return self.replace(chord([echo.s(value) for value in values], step.s()))
     return content[-1]["text"]
 
 
@@ -35,5 +42,5 @@ def serve(folder):
         flags = ("-P", "threads", "-c", 200, "--without-gossip", "--without-mingle", "--without-heartbeat")
         with servers.python(folder, "celery", "-A", __name__, "worker", *flags):
             yield lambda prompts: [
-                job.get(interval=0.005) for job in [step.delay(None, work.opening(p), None) for p in prompts]
+                job.get(interval=0.005) for job in [step.delay(None, p) for p in prompts]
             ]

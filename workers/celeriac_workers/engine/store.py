@@ -30,7 +30,7 @@ PATIENCE = 3.0
 """How long a caller's request waits for Redis to come back. Workers wait without end."""
 OUTAGES = (redis_errors.RedisError, OSError)
 _REPLY_TIMEOUT = 5.0
-_BATCH = 500
+_SMALL_BATCH, _BATCH = 32, 500
 _RESTART_MARKER = "return 'celeriac'"
 _read_nudges = msgspec.json.Decoder(list[Nudge]).decode
 
@@ -100,8 +100,10 @@ class Store:
         connection = self._connection or await self._connect()
         new_work = self._requests[0].new_work
         batch: list[_Request] = []
+        # Half of a long line, so that Redis works on the second half while we work on the first.
+        size = min(max(len(self._requests) // 2, _SMALL_BATCH), _BATCH)
         for request in self._requests:
-            if request.new_work != new_work or len(batch) == _BATCH:
+            if request.new_work != new_work or len(batch) == size:
                 break
             batch.append(request)
         try:

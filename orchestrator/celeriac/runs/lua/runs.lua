@@ -19,9 +19,9 @@ local ENDED = {done = true, failed = true, cancelled = true}
 local NEEDS_PERSON = 4e15  -- above any start time in microseconds
 local emitted, touched, counted = {}, {}, {}
 
-function runs.get(id)
+runs.get = remembered(function(id)
   return read('run:' .. id, 'run', {id = id})
-end
+end)
 
 function runs.of(job)
   local round = rounds.get(job.round)
@@ -120,15 +120,11 @@ function runs.finish(run, status, reason, output)
   runs.set_status(run, status, reason)
 end
 
-local BUCKETS = {10, 100, 1000, 10000, 60000, 600000}
-
-local function observe(name, label, milliseconds)
-  local bucket = '+Inf'
-  for i = #BUCKETS, 1, -1 do
-    if milliseconds <= BUCKETS[i] then bucket = BUCKETS[i] / 1000 end
-  end
+local function observe(name, label, ms)
+  local bucket = ms <= 10 and '0.01' or ms <= 100 and '0.1' or ms <= 1000 and '1' or ms <= 10000 and '10'
+    or ms <= 60000 and '60' or ms <= 600000 and '600' or '+Inf'
   runs.count(name .. '|' .. bucket .. '|' .. label, 1)
-  runs.count(name .. '|sum|' .. label, milliseconds / 1000)
+  if ms > 0 then runs.count(name .. '|sum|' .. label, ms / 1000) end
 end
 
 local function call_moved(run, job)

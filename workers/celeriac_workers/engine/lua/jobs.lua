@@ -6,10 +6,10 @@
 --   waiting  its outcome comes later; why = approval, lost, sleep, deferred, agent
 --   done     it has its one outcome
 
-function jobs.get(id)
-  local round, slot = id:match('^(.+)%-([^-]+)$')
+jobs.get = remembered(function(id)
+  local round, slot = id:match('^(%w+)%-(%w+)$')
   return round and read('round:' .. round, slot, {id = id, round = round, slot = slot})
-end
+end)
 
 function jobs.create(round, slot, doc)
   doc.state, doc.created = 'idle', now
@@ -69,9 +69,9 @@ function jobs.postpone(job, delay, note)
   job.note = note
 end
 
-function jobs.queue(name)
+jobs.queue = remembered(function(name)
   return read('queues', name) or save(adopt('queues', name, {taken = 0}))
-end
+end)
 
 function jobs.count_backlog(job, change)
   local queue = save(jobs.queue(job.queue))

@@ -35,7 +35,7 @@ local hooks = {}
 
 local nudges = {}  -- messages for the caller to publish
 local blobs        -- bytes that the running op returns beside its JSON
-local loaded, unsaved = {}, {}
+local loaded, unsaved, forgotten = {}, {}, {}
 
 -- `about` holds facts that follow from where a document lives, so they are not stored in it.
 local function adopt(key, field, doc, about)
@@ -52,13 +52,26 @@ local function read(key, field, about)
   return raw and adopt(key, field, cjson.decode(raw), about) or nil
 end
 
+-- `find`, remembered for the length of this call: most ops ask for the same few documents.
+local function remembered(find)
+  local known = {}
+  return function(id)
+    local doc = known[id]
+    if not doc or forgotten[doc] then
+      doc = find(id)
+      known[id] = doc
+    end
+    return doc
+  end
+end
+
 local function save(doc)
   unsaved[doc] = true
   return doc
 end
 
 local function forget(doc)
-  unsaved[doc] = nil
+  unsaved[doc], forgotten[doc] = nil, true
   loaded[doc._key:sub(#prefix + 1) .. '\n' .. doc._field] = false
   call('HDEL', doc._key, doc._field)
 end

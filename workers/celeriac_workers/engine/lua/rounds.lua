@@ -5,9 +5,9 @@
 local FIRST_WINDOW, LARGEST_WINDOW = 32, 2048
 local stirred = {}  -- rounds whose windows may have room
 
-function rounds.get(id)
+rounds.get = remembered(function(id)
   return read('round:' .. id, 'round', {id = id})
-end
+end)
 
 function rounds.open(id, scope)
   local doc = {scope = scope, size = 0, open = 0, resting = 0, asking = 0, bytes = 0, windows = {}}

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from celery import signals
-from celery.bin.celery import celery as celery_command
+from celery.bin.base import CLIContext
+from celery.bin.worker import worker
 
 from celeriac_workers.runtime.pool import Pool
 from celeriac_workers.runtime.runner import DEFAULT_SLOTS
@@ -25,7 +26,9 @@ def run_worker(load: Callable[[], Service], flags: Sequence[str]) -> None:
         defaults = ["-n", f"celeriac-{os.getpid()}@%h", "--without-gossip", "--without-mingle"]
         if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
             service.celery.conf.update(worker_pool=Pool, worker_concurrency=DEFAULT_SLOTS)
-    celery_command.main(["worker", *defaults, *flags], "celeriac", default_map={"app": service.celery})
+    # Not through the `celery` command, which would load its shell and Flower into every worker.
+    worker.params += [option for kind in ("worker", "preload") for option in service.celery.user_options[kind]]
+    worker.main([*defaults, *flags], "celeriac worker", obj=CLIContext(service.celery, None, None))
 
 
 def _collect_again(**_: Any) -> None:

@@ -18,7 +18,7 @@ import redis
 from benchmarks import servers
 from benchmarks.systems import ours
 from benchmarks.work import prompt
-from celeriac.testing.harness import wait_until
+from celeriac.testing.waiting import wait_until
 from celeriac.views.fleet import workers
 from celeriac_workers.loops import engine_loop
 

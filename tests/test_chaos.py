@@ -13,7 +13,7 @@ import redis
 
 from celeriac import Conflict
 from celeriac.testing import Error, Reply, batch, call
-from celeriac.testing.harness import wait_until
+from celeriac.testing.waiting import wait_until
 
 SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "").split(",") if seed]
 ROUNDS = 3

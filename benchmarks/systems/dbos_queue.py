@@ -14,7 +14,7 @@ import anthropic
 from dbos import DBOS
 
 from benchmarks import servers, work
-from celeriac.testing.harness import wait_until
+from celeriac.testing.waiting import wait_until
 
 POLL = 0.01
 

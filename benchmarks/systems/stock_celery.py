@@ -41,6 +41,4 @@ def serve(folder):
         os.environ.update(CELERY_BROKER_URL=url, CELERY_RESULT_BACKEND=url)
         flags = ("-P", "threads", "-c", 200, "--without-gossip", "--without-mingle", "--without-heartbeat")
         with servers.python(folder, "celery", "-A", __name__, "worker", *flags):
-            yield lambda prompts: [
-                job.get(interval=0.005) for job in [step.delay(None, p) for p in prompts]
-            ]
+            yield lambda prompts: [job.get(interval=0.005) for job in [step.delay(None, p) for p in prompts]]

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 from celeriac.testing import ScriptedClaude
-from celeriac.testing.harness import wait_until
 from celeriac.testing.script import pick
+from celeriac.testing.waiting import wait_until
 from celeriac.views import fleet as views
 from celeriac_workers.loops import engine_loop
 from support import shop

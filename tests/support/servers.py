@@ -11,7 +11,7 @@ from pathlib import Path
 import redis
 
 from celeriac.local.binary import find_server
-from celeriac.testing.harness import wait_until
+from celeriac.testing.waiting import wait_until
 
 TESTS = Path(__file__).parent.parent
 ROOT = TESTS.parent

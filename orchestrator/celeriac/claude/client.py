@@ -17,8 +17,7 @@ OnEvent = Callable[[dict[str, Any]], None]
 def default_client() -> Any:
     import anthropic
 
-    # On aiohttp a request costs the least CPU, and stays so with hundreds of streams open.
-    return anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient())
+    return anthropic.AsyncAnthropic()
 
 
 def has_credentials(factory: ClientFactory) -> bool:

@@ -12,8 +12,8 @@ from celeriac.cli.processes import children
 from celeriac.cli.target import Target
 from celeriac.demo import reminders, script
 from celeriac.errors import ConfigError
-from celeriac.testing.harness import wait_until
 from celeriac.testing.server import ScriptedClaude
+from celeriac.testing.waiting import wait_until
 from celeriac.views import conversation, fleet
 from celeriac.views.format import printable
 from celeriac_workers.loops import engine_loop

@@ -15,6 +15,7 @@ def keep(server: str, folder: Path) -> None:
         path = os.path.join(private, "redis")
         settings = {"port": "0", "unixsocket": path, "unixsocketperm": "700", "dir": str(folder), "save": ""}
         settings |= {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+        settings["aof-use-rdb-preamble"] = "no"  # Redis and Valkey cannot read each other's snapshots.
         (folder / "socket").write_text(path)
         redis = subprocess.Popen(
             [server, *(part for name, value in settings.items() for part in (f"--{name}", value))]

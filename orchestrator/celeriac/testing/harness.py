@@ -6,7 +6,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from celeriac.app import Celeriac
 from celeriac.runs import control
@@ -14,19 +14,9 @@ from celeriac.runs.records import Call
 from celeriac.runs.run import Run
 from celeriac.testing.script import Script
 from celeriac.testing.server import ScriptedClaude
+from celeriac.testing.waiting import wait_until
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.runtime.embedded import embedded_worker
-
-T = TypeVar("T")
-
-
-def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 30) -> T:
-    deadline = time.monotonic() + timeout
-    while not (found := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Waited {timeout} s for {what}.")
-        time.sleep(0.01)
-    return found
 
 
 class Harness(contextlib.ExitStack):

@@ -1,20 +1,23 @@
 """The scripted Claude: `POST /v1/messages` on a loopback port."""
 
-import asyncio
 import contextlib
+import json
 import os
-import time
 from collections import Counter, deque
+from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
-from aiohttp import web
+from tornado.httpserver import HTTPServer
+from tornado.httputil import HTTPHeaders, HTTPServerRequest, ResponseStartLine
+from tornado.iostream import StreamClosedError
+from tornado.netutil import bind_sockets
 
 from celeriac.testing import rules
 from celeriac.testing.history import History, PromptCache, sign
 from celeriac.testing.script import Block, Error, Reply, Script, Transcript, pick
-from celeriac.testing.stream import block_events, frame
-from celeriac_workers.loops import BackgroundLoop
+from celeriac.testing.stream import stream
+from celeriac_workers.loops import BackgroundLoop, spawn
 
 _loop = BackgroundLoop("scripted-claude")
 _KEY = "scripted"
@@ -57,7 +60,7 @@ class ScriptedClaude:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _loop.wait(self._runner.cleanup())
+        _loop.wait(self._stop())
 
     @property
     def env(self) -> dict[str, str]:
@@ -66,38 +69,53 @@ class ScriptedClaude:
     def client(self) -> Any:
         import anthropic
 
-        return anthropic.AsyncAnthropic(
-            base_url=self.url, api_key=_KEY, http_client=anthropic.DefaultAioHttpClient()
-        )
+        return anthropic.AsyncAnthropic(base_url=self.url, api_key=_KEY)
 
     async def _start(self) -> None:
-        server = web.Server(self._serve, handler_cancellation=True, access_log=None)
-        self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, *self._address, backlog=2048).start()
-        self.url = "http://{}:{}".format(*self._runner.addresses[0][:2])
+        def accept(request: HTTPServerRequest) -> None:
+            connection: Any = request.connection
+            connection.stream.set_nodelay(True)
+            connection.set_close_callback(spawn(self._serve(request, connection)).cancel)
 
-    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        host, port = self._address
+        sockets = bind_sockets(port, host, backlog=2048)
+        self._server = HTTPServer(accept)
+        self._server.add_sockets(sockets)
+        self.url = f"http://{host}:{sockets[0].getsockname()[1]}"
+
+    async def _stop(self) -> None:
+        self._server.stop()
+        await self._server.close_all_connections()
+
+    async def _serve(self, request: HTTPServerRequest, connection: Any) -> None:
         try:
-            transcript, history = self._read(request, await request.content.read())
+            transcript, history = self._read(request)
             reply = self._choose(transcript, history)
         except rules.Refused as refused:
             reply = refused.error
             self.rejected.append(reply.message)
         if isinstance(reply, Error):
-            return web.json_response(reply.body(), status=reply.status, headers=reply.headers)
+            return _send_json(connection, reply.status, reply.body(), reply.headers)
+        message = self._message(transcript, history, reply)
+        if not transcript.body.get("stream"):
+            return _send_json(connection, 200, message, {})
         self.open_streams += 1
         try:
-            return await self._answer(request, transcript, history, reply)
+            with contextlib.suppress(StreamClosedError):
+                chunks = stream(message, reply, transcript.body.get("tools", ()))
+                _begin(connection, 200, {"content-type": "text/event-stream"}, await anext(chunks))
+                async for chunk in chunks:
+                    await connection.write(chunk)
+                connection.close() if reply.breaks_with == "reset" else connection.finish()
         finally:
             self.open_streams -= 1
 
-    def _read(self, request: web.BaseRequest, raw: bytes) -> tuple[Transcript, History]:
+    def _read(self, request: HTTPServerRequest) -> tuple[Transcript, History]:
         if (request.method, request.path) != ("POST", "/v1/messages"):
             raise rules.Refused("Not found", 404, "not_found_error")
-        rules.check_headers(request.headers, len(raw))
+        rules.check_headers(request.headers, len(request.body))
         try:
-            body = msgspec.json.decode(raw)
+            body = msgspec.json.decode(request.body)
             if self.strict:
                 rules.check_shape(
                     body, list(filter(None, request.headers.get("anthropic-beta", "").split(",")))
@@ -148,57 +166,31 @@ class ScriptedClaude:
                 block.setdefault("id", f"toolu_{os.urandom(12).hex()}")
         return summary + blocks
 
-    async def _answer(
-        self, request: web.BaseRequest, transcript: Transcript, history: History, reply: Reply
-    ) -> web.StreamResponse:
-        body, blocks = transcript.body, self._blocks(transcript, history, reply)
-        stop_reason = reply.stop_reason or (
-            "tool_use" if any(b["type"] == "tool_use" for b in blocks) else "end_turn"
-        )
+    def _message(self, transcript: Transcript, history: History, reply: Reply) -> dict[str, Any]:
+        blocks = self._blocks(transcript, history, reply)
+        calls = any(block["type"] == "tool_use" for block in blocks)
+        stop_reason = reply.stop_reason or ("tool_use" if calls else "end_turn")
         if stop_reason in ("pause_turn", "compaction"):
             self._paused.add(history.digests[-1])
-        eager = {tool.get("name") for tool in body.get("tools", ()) if tool.get("eager_input_streaming")}
-        size = reply.delta_size or (20 if reply.seconds else None)
-        events = [e for i, b in enumerate(blocks) for e in block_events(i, b, size, b.get("name") in eager)]
-        length = sum(written for written, _ in events)
-        stop = {"stop_reason": stop_reason, "stop_sequence": None, **reply.stop}
-        output = {"output_tokens": length // 4 + 1}
-        message = {
+        self._cache.store(transcript.body, history)
+        return {
             "id": f"msg_{os.urandom(12).hex()}",
             "type": "message",
             "role": "assistant",
-            "model": body["model"],
+            "model": transcript.body["model"],
+            "content": blocks,
+            "stop_reason": stop_reason,
+            "stop_sequence": None,
+            "usage": transcript.usage | {"output_tokens": len(json.dumps(blocks)) // 4},
+            **reply.stop,
         }
-        self._cache.store(body, history)
-        if not body.get("stream"):
-            return web.json_response(message | stop | {"content": blocks, "usage": transcript.usage | output})
 
-        message |= {"content": [], "stop_reason": None, "stop_sequence": None, "usage": transcript.usage}
-        opening = frame({"type": "message_start", "message": message}) + frame({"type": "ping"})
-        closing = frame({"type": "message_delta", "delta": stop, "usage": output}) + frame(
-            {"type": "message_stop"}
-        )
-        if reply.breaks_with:
-            closing = frame(reply.breaks_with.body()) if isinstance(reply.breaks_with, Error) else b""
-        headers = {"content-type": "text/event-stream", "request-id": f"req_{os.urandom(12).hex()}"}
-        if not (reply.seconds or reply.hold or reply.breaks_with):
-            return web.Response(
-                body=b"".join([opening, *(frame(e) for _, e in events), closing]), headers=headers
-            )
 
-        response = web.StreamResponse(headers=headers)
-        with contextlib.suppress(ConnectionError):
-            await response.prepare(request)
-            await response.write(opening)
-            due = time.monotonic()
-            for written, event in events:
-                due += reply.seconds * written / max(length, 1)
-                if (early := due - time.monotonic()) > 0.001:
-                    await asyncio.sleep(early)
-                await response.write(frame(event))
-            while reply.hold and not reply.hold():
-                await asyncio.sleep(0.01)
-            await response.write(closing)
-            if reply.breaks_with == "reset" and request.transport:
-                request.transport.close()
-        return response
+def _begin(connection: Any, status: int, headers: Mapping[str, str], body: bytes) -> None:
+    fields = HTTPHeaders({"request-id": f"req_{os.urandom(12).hex()}", **headers})
+    connection.write_headers(ResponseStartLine("HTTP/1.1", status, "Scripted"), fields, body)
+
+
+def _send_json(connection: Any, status: int, body: Any, headers: Mapping[str, str]) -> None:
+    _begin(connection, status, {"content-type": "application/json", **headers}, json.dumps(body).encode())
+    connection.finish()

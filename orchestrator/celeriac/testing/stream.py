@@ -1,15 +1,52 @@
-"""A reply's blocks as the API's stream events."""
+"""A message as the API's stream events, at the pace that its script sets."""
 
+import asyncio
 import json
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from celeriac.testing.script import Block
+from celeriac.testing.script import Block, Error, Reply
 
 Event = dict[str, Any]
 
 
-def block_events(index: int, block: Block, size: int | None, eager: bool) -> Iterator[tuple[int, Event]]:
+async def stream(message: dict[str, Any], reply: Reply, tools: list[Any]) -> AsyncIterator[bytes]:
+    eager = {tool.get("name") for tool in tools if tool.get("eager_input_streaming")}
+    size = reply.delta_size or (20 if reply.seconds else None)
+    events = [
+        event
+        for at, block in enumerate(message["content"])
+        for event in _block_events(at, block, size, block.get("name") in eager)
+    ]
+    stop = {key: message[key] for key in ("stop_reason", "stop_sequence", *reply.stop)}
+    empty: Event = message | dict.fromkeys(stop) | {"content": [], "usage": message["usage"] | {"output_tokens": 1}}
+    unsent = [frame({"type": "message_start", "message": empty}), frame({"type": "ping"})]
+    due, length = time.monotonic(), max(sum(written for written, _ in events), 1)
+    for written, event in events:
+        due += reply.seconds * written / length
+        if due - time.monotonic() > 0.001:
+            yield b"".join(unsent)
+            unsent.clear()
+            await asyncio.sleep(due - time.monotonic())
+        unsent.append(frame(event))
+    if reply.hold:
+        yield b"".join(unsent)
+        unsent.clear()
+        while not reply.hold():
+            await asyncio.sleep(0.01)
+    if isinstance(reply.breaks_with, Error):
+        unsent.append(frame(reply.breaks_with.body()))
+    elif not reply.breaks_with:
+        usage = {"output_tokens": message["usage"]["output_tokens"]}
+        unsent += [
+            frame({"type": "message_delta", "delta": stop, "usage": usage}),
+            frame({"type": "message_stop"}),
+        ]
+    yield b"".join(unsent)
+
+
+def _block_events(index: int, block: Block, size: int | None, eager: bool) -> Iterator[tuple[int, Event]]:
     """Each event with the characters that are written before it can be sent.
 
     A `tool_use` may give its `input` as a string, which is then sent as it is, valid or not.

@@ -27,10 +27,13 @@ def run_worker(load: Callable[[], Service], flags: Sequence[str]) -> None:
         if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
             service.celery.conf.update(worker_pool=Pool, worker_concurrency=DEFAULT_SLOTS)
     # Not through the `celery` command, which would load its shell and Flower into every worker.
-    worker.params += [option for kind in ("worker", "preload") for option in service.celery.user_options[kind]]
+    worker.params += [
+        option for kind in ("worker", "preload") for option in service.celery.user_options[kind]
+    ]
     worker.main([*defaults, *flags], "celeriac worker", obj=CLIContext(service.celery, None, None))
 
 
 def _collect_again(**_: Any) -> None:
+    gc.collect()
     gc.freeze()
     gc.enable()

@@ -20,7 +20,9 @@ async def stream(message: dict[str, Any], reply: Reply, tools: list[Any]) -> Asy
         for event in _block_events(at, block, size, block.get("name") in eager)
     ]
     stop = {key: message[key] for key in ("stop_reason", "stop_sequence", *reply.stop)}
-    empty: Event = message | dict.fromkeys(stop) | {"content": [], "usage": message["usage"] | {"output_tokens": 1}}
+    empty: Event = (
+        message | dict.fromkeys(stop) | {"content": [], "usage": message["usage"] | {"output_tokens": 1}}
+    )
     unsent = [frame({"type": "message_start", "message": empty}), frame({"type": "ping"})]
     due, length = time.monotonic(), max(sum(written for written, _ in events), 1)
     for written, event in events:

@@ -20,7 +20,7 @@ class Bar:
     end: int
     """Milliseconds from the timeline's start."""
     count: int = 1
-    """Above one where calls overlap on a full lane, and are drawn as one."""
+    """Above one where calls are too many or too short to draw apart."""
 
 
 @dataclass
@@ -37,23 +37,28 @@ def timeline(jobs: Iterable[JobRecord], now: int) -> Timeline:
         if job.worker and job.started and end:
             spans.append((min(job.sent or job.started, job.started), job.started, end, job))
     origin = min((span[0] for span in spans), default=0)
+    length = max((span[2] - origin for span in spans), default=0) or 1
     lanes: dict[str, list[list[Bar]]] = defaultdict(list)
-    for queued, start, end, job in sorted(spans, key=lambda span: span[:2]):
+    for queued, start, end, job in sorted(spans, key=lambda span: span[1:3]):
         bar = Bar(
             "failed" if job.failure else "tool", job.name, queued - origin, start - origin, end - origin
         )
         if is_body(job.id):
             bar.kind, bar.label = "model", "Claude"
-        _place(lanes[job.worker or ""], bar)
-    return Timeline(max((span[2] - origin for span in spans), default=0) or 1, dict(sorted(lanes.items())))
+        _place(lanes[job.worker or ""], bar, length / 100)
+    return Timeline(length, dict(sorted(lanes.items())))
 
 
-def _place(rows: list[list[Bar]], bar: Bar) -> None:
-    if free := next((row for row in rows if row[-1].end <= bar.queued), None):
-        free.append(bar)
-    elif len(rows) < _MOST_ROWS:
-        rows.append([bar])
-    else:
-        last = min(rows, key=lambda row: row[-1].end)[-1]
+def _place(rows: list[list[Bar]], bar: Bar, smallest: float) -> None:
+    row = next((row for row in rows if row[-1].end <= bar.start), None)
+    if row is None and len(rows) < _MOST_ROWS:
+        return rows.append([bar])
+    row = row or min(rows, key=lambda row: row[-1].end)
+    last = row[-1]
+    too_small = bar.end - last.start < smallest and (last.kind == "model") == (bar.kind == "model")
+    if last.end > bar.start or too_small:
         last.end, last.count = max(last.end, bar.end), last.count + 1
         last.kind = "failed" if bar.kind == "failed" else last.kind
+    else:
+        bar.queued = max(bar.queued, last.end)
+        row.append(bar)

@@ -93,9 +93,10 @@ def _print_timeline(timeline: Timeline) -> None:
                 queued, start, end = (
                     min(t * width // timeline.length, width - 1) for t in (bar.queued, bar.start, bar.end)
                 )
-                cells[queued : end + 1] = [_MARKS["queued"]] * (start - queued) + [_MARKS[bar.kind]] * (
-                    end + 1 - start
-                )
+                cells[queued:start] = [
+                    _MARKS["queued"] if cell[0] == " " else cell for cell in cells[queued:start]
+                ]
+                cells[start : end + 1] = [_MARKS[bar.kind]] * (end + 1 - start)
             name = "" if number else shorten(printable(worker), label)
             console.print(Text.assemble(f"{name:{label}} |", *cells, "|"))
     legend = [part for kind, mark in _MARKS.items() for part in (mark, f" {kind}  ")]

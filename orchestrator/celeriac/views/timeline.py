@@ -60,5 +60,4 @@ def _place(rows: list[list[Bar]], bar: Bar, smallest: float) -> None:
         last.end, last.count = max(last.end, bar.end), last.count + 1
         last.kind = "failed" if bar.kind == "failed" else last.kind
     else:
-        bar.queued = max(bar.queued, last.end)
         row.append(bar)

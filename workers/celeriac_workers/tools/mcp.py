@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -141,7 +142,11 @@ class _Session:
     async def _keep_open(self, opened: asyncio.Future[mcp.Client]) -> None:
         # The client must be entered and left by one task, which outlives any single call.
         try:
-            async with mcp.Client(self._server) as client:
+            server = self._server
+            if isinstance(server, mcp.StdioServerParameters) and sys.__stderr__:
+                # Celery and pytest replace `sys.stderr` with objects that a child cannot write to.
+                server = mcp.stdio_client(server, errlog=sys.__stderr__)
+            async with mcp.Client(server) as client:
                 opened.set_result(client)
                 await asyncio.Event().wait()
         except Exception as error:

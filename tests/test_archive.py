@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from celeriac import ConfigError, Conflict, InvalidInput, NotFound
-from celeriac.testing import batch, call
+from celeriac.testing import Reply, batch, call
 from support import shop
 from support.fleet import PATIENCE, pending, reaches, unique, until
 
@@ -29,11 +29,14 @@ def test_a_fork_runs_no_past_tool_again_and_keeps_its_references(own):
 
 
 def test_a_fork_can_ask_something_else(fleet):
-    run = fleet.start("First.", lambda t: f"Heard: {t.text}")
+    run = fleet.start("First.", lambda t: Reply("", "refusal") if t.text == "Bad." else f"Heard: {t.text}")
     run.result(PATIENCE)
+    run.send("Bad.")
+    reaches(run, "failed")
     run.send("Left.")
     run.result(PATIENCE)
-    assert (run.fork(1, prompt="Right.").result(PATIENCE), run.result()) == ("Heard: Right.", "Heard: Left.")
+    fork = run.fork(1, prompt="Right.")
+    assert (fork.result(PATIENCE), run.result(), len(fork.messages())) == ("Heard: Right.", "Heard: Left.", 4)
 
 
 def test_an_export_comes_back_whole_and_goes_on(fleet, own):
@@ -137,3 +140,18 @@ def test_data_from_a_later_format_is_refused(own):
     own.redis.client.hset("celeriac:shop:meta", "server", '{"format": 2}')
     with pytest.raises(ConfigError, match="format 2"):
         shop.make(url=own.url).app.runs()
+
+
+def test_a_sub_agent_that_ended_during_the_export_still_answers_its_parent(fleet, own):
+    run = fleet.start(
+        call("helper", prompt=fleet.script(call("gated", tag="g"), "Child.")), lambda t: t.results[0]
+    )
+    reaches(run, "waiting")
+    header, early_parent, _ = run.export().splitlines()
+    run.approve(pending(run)[0].id)
+    run.result(PATIENCE)
+    back = own.app.import_run("\n".join([header, early_parent, run.export().splitlines()[2]]))
+    own.scripts = fleet.scripts
+    own.worker()
+    back.resume()
+    assert back.result(PATIENCE) == "Child."

@@ -155,9 +155,11 @@ def test_server_tools_pass_through_with_their_container(fleet):
 
 
 def test_endless_pauses_are_bounded(fleet):
-    run = fleet.start(lambda _: Reply("Still at it.", "pause_turn"))
+    run = fleet.start(lambda t: Reply("Still at it.", "pause_turn") if t.turn < 25 else "Done.")
     reaches(run, "paused")
     assert len(fleet.requests(run)) == 21
+    run.resume()
+    assert run.result(PATIENCE) == "Done."
 
 
 def test_all_but_the_new_tail_is_a_cache_read_across_workers_and_restarts(own):

@@ -110,7 +110,11 @@ class Terminal:
             stderr=theirs,
             env=env,
             cwd=fleet.folder,
+            preexec_fn=lambda: signal.signal(
+                signal.SIGINT, signal.SIG_DFL
+            ),  # A background job inherits it as ignored.
         )
+        fleet.callback(self.process.kill)
 
     def shows(self, text):
         while text not in self.screen:

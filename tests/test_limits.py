@@ -90,3 +90,17 @@ def test_a_batch_of_ten_thousand_does_not_starve_a_later_small_run(own):
     own.start(call("echo"), call("echo"), "Done.").result(PATIENCE)
     large.cancel()
     assert own.ledger.count("end t") < 1000
+
+
+def test_a_limit_that_has_lapsed_is_forgotten_with_its_timer(own):
+    own.worker()
+    own.answer(call("three_a_second", tag="t"))
+    own.redis.client.zadd("celeriac:shop:timers", {"gate|long_gone": 1})
+    until(
+        lambda: (
+            not own.redis.client.exists(
+                *(f"celeriac:shop:{key}" for key in ("timers", "gates", "starts:three_a_second"))
+            )
+        )
+    )
+    assert "Redis" not in own.workers[0].log

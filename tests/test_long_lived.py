@@ -231,3 +231,23 @@ def test_a_chain_hands_its_result_to_the_agent(fleet):
     last = (fleet.shop.clerk.s(prompt).set(task_id=first) | fleet.shop.reader.s()).apply_async()
     until(lambda: last.id in [run.id for run in fleet.app.runs(agent="reader")])
     assert fleet.app.run(last.id).result(PATIENCE) == "Chained."
+
+
+def test_a_fault_inside_a_turn_is_bounded_and_counted_and_its_message_is_not_logged(own):
+    worker = own.worker()
+    run = own.start('{"title": "private", "score": 1}', agent="reporter")
+    with pytest.raises(RunFailed, match="KeyError"):
+        run.result(PATIENCE)
+    assert run.usage.turns == 4 and "look_up" in worker.log and "private" not in worker.log
+
+
+def test_times_far_off_leave_the_run_readable(fleet):
+    run = fleet.start(
+        batch(
+            call("sleep", until="9999-01-01T00:00:00Z"),
+            call("webhook", deadline=1e300),
+            call("sleep", until="0001-01-02T00:00:00Z"),
+        )
+    )
+    until(lambda: [made.state for made in run.calls()] == ["waiting", "waiting", "done"])
+    assert len(run.pending()) == 1 and len(fleet.why(run)) == 2

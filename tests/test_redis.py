@@ -1,6 +1,8 @@
 """Restarts, failovers, full servers, logins and settings."""
 
+import asyncio
 import concurrent.futures
+import contextlib
 import signal
 import subprocess
 
@@ -9,7 +11,13 @@ import redis
 
 from celeriac import Celeriac, ConfigError, RedisFull, RedisUnavailable, RunPaused
 from celeriac.local.binary import find_server
+from celeriac.runs import control
 from celeriac.testing import batch, call
+from celeriac_workers.engine import holder
+from celeriac_workers.engine.location import Location
+from celeriac_workers.engine.server import Server
+from celeriac_workers.engine.store import OUTAGES, Store
+from celeriac_workers.loops import engine_loop
 from support import shop
 from support.fleet import PATIENCE, Fleet, until
 from support.servers import DURABLE, Process, RedisServer, free_port, listening
@@ -56,7 +64,8 @@ def test_a_full_redis_refuses_new_runs_and_finishes_those_it_has(own):
     own.redis.client.config_set("maxmemory", 1)
     with pytest.raises(RedisFull, match="Prune"):
         own.start("Refused.")
-    own.open("go")
+    own.workers[0].kill()
+    own.worker()
     assert run.result(PATIENCE) == "Done."
     assert "problem It uses" in own.cli("doctor", code=1)
     assert own.app.prune(status="done") == 1
@@ -172,3 +181,64 @@ def test_no_url_a_bad_url_and_a_server_that_is_down_each_name_the_remedy(tmp_pat
     assert "pass/" not in str(refusal.value)
     with pytest.raises(RedisUnavailable, match="Start it"):
         shop.make(url=f"redis://127.0.0.1:{free_port()}").clerk.start("Hello")
+
+
+def test_a_scheduled_start_waits_out_a_full_redis(own):
+    own.shop.clerk.s(own.script("Done.")).apply_async(task_id="later")
+    own.redis.client.config_set("maxmemory", 1)
+    own.worker()
+    until(lambda: own.redis.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 10)
+    own.redis.client.config_set("maxmemory", 0)
+    assert until(own.app.runs)[0].result(PATIENCE) == "Done."
+
+
+def test_a_durable_server_that_is_slow_to_load_is_not_taken_for_a_lossy_one(tmp_path):
+    slow = ("--key-load-delay", "20", "--loading-process-events-interval-bytes", "1024")
+    with Fleet(tmp_path, (*DURABLE, *slow)) as fleet:
+        run = fleet.start(call("write", tag="w"), "Done.")
+        with fleet.redis.client.pipeline(transaction=False) as filler:
+            for number in range(5000):
+                filler.set(number, "x")
+            filler.execute()
+        fleet.redis.kill()
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            threads.submit(fleet.redis.start)
+
+            async def inspect_until_loaded():
+                while True:
+                    with contextlib.suppress(*OUTAGES):
+                        return await Server.inspect(await Location(fleet.url).connect())
+
+            assert engine_loop.wait(inspect_until_loaded()).durable
+        assert run.status == "running"
+
+
+def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, monkeypatch, tmp_path):
+    async def lose_the_first_reply(self, connection, ops, new_work=False):
+        await send(self, connection, ops, new_work)
+        return await send(self, connection, ops, new_work)
+
+    send, made = Store.run, shop.make()
+    monkeypatch.setattr(Store, "run", lose_the_first_reply)
+    monkeypatch.setattr(holder, "_BEAT_EVERY", 0.001)
+    monkeypatch.setattr(holder, "_RECONCILE_EVERY", 1)
+    monkeypatch.setenv("LEDGER", str(tmp_path))
+    writes = [call("write", tag=f"w{n}") for n in range(100)]
+    first = batch(*writes, call("helper", prompt="Help."), call("gated", tag="g"))
+    scripts = {"Go.": [first, call("sleep", seconds=999), "Done."], "Help.": ["Helped."]}
+    harness = celeriac_harness(made.app, lambda t: scripts[t.prompt][t.turn])
+    run = made.clerk.start("Go.")
+    run.approve(harness.pending(run)[0].id)
+    until(lambda: run.calls()[-1].why == "sleep")
+
+    async def cancel_and_send_in_one_batch():
+        storage = made.app.storage
+        await asyncio.gather(
+            storage.change("cancel", {"id": run.id}),
+            control.send(storage, run.id, [{"type": "text", "text": "Again."}]),
+        )
+
+    engine_loop.wait(cancel_and_send_in_one_batch())
+    assert run.result(PATIENCE) == run.fork().result(PATIENCE) == "Done."
+    assert [made.failure for made in run.calls()] == [None] * 102 + ["cancelled"]
+    assert (len((tmp_path / "ledger").read_text().splitlines()), run.usage.turns) == (202, 4)

@@ -185,3 +185,20 @@ def test_a_prompt_is_repaired_or_refused_before_it_is_stored(fleet):
     ]:
         with pytest.raises(InvalidInput):
             fleet.shop.clerk.start(bad)
+
+
+def test_no_exception_in_an_async_tool_stops_its_loop_or_hangs_its_run(own):
+    own.worker()
+    run = own.start(
+        batch(call("escape", how="exit"), call("escape", how="base")), call("nap", seconds=0), "Done."
+    )
+    assert own.finish(run).results[0] > 0
+    assert [made.error for made in run.calls()[:2]] == ["SystemExit: 2", "BaseException: odd"]
+
+
+def test_unread_messages_share_the_limit_of_a_prompt(own):
+    run = own.start("Nobody serves this.")
+    run.send("x" * 9_000_000)
+    with pytest.raises(InvalidInput, match="yet to read"):
+        run.send("x" * 9_000_000)
+    run.send("A short one fits.")

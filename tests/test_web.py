@@ -96,8 +96,8 @@ def test_watch_a_live_run_decide_its_calls_and_send_it_a_message(fleet, page):
     expect(page.locator(".timeline svg rect.model")).to_have_count(3)
     page.locator("details[open]").get_by_role("link", name="Flower task").click()
     expect(page.get_by_text("FAILURE").first).to_be_visible()
-    page.goto(f"{fleet.site}/run/{run.id}")
-    page.locator("#head").get_by_role("link", name="Tasks").click()
+    page.get_by_role("link", name="Tasks").first.click()
+    page.get_by_role("searchbox").press_sequentially(f"kwargs:run={run.id}")
     expect(
         page.get_by_text("Showing 1 to 7 of 7 tasks")
     ).to_be_visible()  # Three turns, two checks and two calls.

@@ -74,7 +74,8 @@ def test_task_events_name_the_tool_and_the_run_and_keep_secrets_out(own, pool):
         try:
             until(lambda: seen)
             calls = batch(
-                call("login", user="ann", password="hunter2"), call("fail", message="x" * 50 + "error-secret")
+                call("login", user="ann", password="hunter2", spare='{"password": "hunter2"}'),
+                call("fail", message="x" * 50 + "error-secret"),
             )
             run = own.start(calls, "Done.", context={"token": "context-secret"})
             own.finish(run)

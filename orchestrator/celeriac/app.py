@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -73,19 +74,13 @@ class Celeriac:
         work = Work(SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep)
         self.service = Service(name, self._locate, work, celery, turn_queue)
         self.celery = self.service.celery
-        # Acked late and named by the task's id, so a redelivered message starts one run.
-        retrying = {
-            "autoretry_for": (RedisUnavailable, RedisFull),
-            "retry_backoff": True,
-            "max_retries": None,
-        }
 
         def start(task: Any, *args: Any, **kwargs: Any) -> str:
             return self._start_from_task(task.request.id, *args, **kwargs)
 
-        self._starter = self.celery.task(
-            name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True, **retrying
-        )(start)
+        # Acked late and named by the task's id, so a redelivered message starts one run.
+        as_task = self.celery.task(name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True)
+        self._starter = as_task(start)
 
     if not TYPE_CHECKING:
 
@@ -272,4 +267,8 @@ class Celeriac:
             if r is not None
         ]
         data = msgspec.json.decode(context) if context else None
-        return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id
+        while True:
+            try:
+                return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id
+            except (RedisUnavailable, RedisFull):
+                time.sleep(1)  # Not `retry()`: its message needs that same Redis, and would show `context`.

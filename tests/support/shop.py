@@ -44,6 +44,15 @@ class Report(pydantic.BaseModel):
     title: str
     score: int = pydantic.Field(ge=0, le=10)
 
+    @pydantic.field_validator("title")
+    @classmethod
+    def look_up(cls, title):
+        return {"A": "A"}[title]
+
+
+class Credentials(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
 
 def make(name="shop", url=None, **options):
     app = Celeriac(name, url, **options)
@@ -155,7 +164,14 @@ def make(name="shop", url=None, **options):
         return context.defer(deadline)
 
     @app.tool
-    def login(user: str, password: pydantic.SecretStr) -> str:
+    async def escape(how: Literal["exit", "base"]) -> None:
+        async def child():
+            raise SystemExit(2) if how == "exit" else BaseException("odd")
+
+        await asyncio.gather(child())
+
+    @app.tool
+    def login(user: str, password: pydantic.SecretStr, spare: Credentials | None = None) -> str:
         return f"result-secret-{len(password.get_secret_value())}"
 
     if os.environ.get("SHOP_VERSION") == "2":

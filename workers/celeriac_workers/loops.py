@@ -6,6 +6,7 @@ async callers await them, and a forked child starts with loops of its own.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import sys
@@ -81,7 +82,13 @@ class BackgroundLoop:
     def _start(self) -> asyncio.AbstractEventLoop:
         loop = uvloop.new_event_loop()
         loop.set_default_executor(_ThreadPerCall())
-        start_thread(loop.run_forever, self._name)
+
+        def run() -> None:
+            while True:  # asyncio lets these two out of the loop, from any task that raises them.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+
+        start_thread(run, self._name)
         return loop
 
     def soon(self, callback: Callable[..., object], *args: Any) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import logging
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,6 +21,13 @@ class LogIds(logging.Filter):
 
 log = logging.getLogger("celeriac")
 log.addFilter(LogIds())
+
+
+def log_failure(subject: str, error: BaseException) -> None:
+    """Without the error's message, which may quote a prompt or a result."""
+    log.error(
+        "%s raised %s:\n%s", subject, type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    )
 
 
 class Span:

@@ -62,13 +62,13 @@ def after_reply(reply: Reply, tries: Tries, *, max_tokens: int, pauses: int, sum
             return Halt("failed", f"Claude refused ({said or 'no reason given'}). Send a changed request.")
         case "max_tokens":
             more = replace(tries, max_tokens=min(max_tokens * 2, MOST_OUTPUT_TOKENS))
-            return _discard(f"the reply was cut off at max_tokens={max_tokens}", more)
+            return discard(f"the reply was cut off at max_tokens={max_tokens}", more)
         case "model_context_window_exceeded":
             return _too_long(tries, summarizing)
         case None | "server_timeout" | "schema_enforcement_failed":
-            return _discard(f"the reply ended early (stop reason: {reply.stop_reason})", tries)
+            return discard(f"the reply ended early (stop reason: {reply.stop_reason})", tries)
         case _ if summarizing:
-            return Keep("ask") if reply.has_summary else _discard("compaction gave no summary", tries)
+            return Keep("ask") if reply.has_summary else discard("compaction gave no summary", tries)
         case "tool_use" if not reply.malformed and calls and _well_formed(calls):
             return Keep("call")
         case "end_turn" | "stop_sequence" if not calls:
@@ -77,7 +77,7 @@ def after_reply(reply: Reply, tries: Tries, *, max_tokens: int, pauses: int, sum
             stuck = Halt("paused", f"Claude paused its turn {MOST_PAUSES} times in a row. Resume to go on.")
             return stuck if pauses >= MOST_PAUSES else Keep("ask")
         case "tool_use" | "end_turn" | "stop_sequence" | "pause_turn" | "compaction":
-            return _discard("the reply's tool calls were malformed", tries)
+            return discard("the reply's tool calls were malformed", tries)
     return Halt("failed", f"The reply has an unknown stop reason, {reply.stop_reason!r}. Upgrade Celeriac.")
 
 
@@ -101,7 +101,7 @@ def after_error(error: Exception, tries: Tries, *, summarizing: bool) -> Step:
                 "Set ANTHROPIC_API_KEY there, then resume."
             ),
         )
-    return _discard(f"the reply could not be read ({type(error).__name__})", tries)
+    return discard(f"the reply could not be read ({type(error).__name__})", tries)
 
 
 class NoClient(Exception):
@@ -136,7 +136,7 @@ def _transient(note: str, tries: Tries, asked: float | None = None) -> Retry:
     )
 
 
-def _discard(problem: str, tries: Tries) -> Retry | Halt:
+def discard(problem: str, tries: Tries) -> Retry | Halt:
     if tries.discards >= MOST_DISCARDS:
         return Halt("failed", f"After {tries.discards + 1} attempts, {problem}.")
     return Retry(problem, replace(tries, discards=tries.discards + 1), 0.1 * tries.discards)

@@ -174,7 +174,7 @@ class _View:
                     TextColumn("{task.description}", markup=False),
                 )
                 self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
-                self._bar.add_task("")
+                self._bar.add_task("", total=self._calls)
                 self._bar.start()
             self._bar.update(
                 self._bar.task_ids[0],

@@ -161,12 +161,13 @@ async def fork(storage: Storage, run_id: str, turn: int | None, blocks: list[dic
         )
     tip = run.rounds[turn]
     answered = "answer" in tip.data
-    if turn + 1 < len(run.rounds):
-        end = run.rounds[turn + 1].docs["round"]["reply_at"]
-        # After an answer comes the next question, which the fork is there to replace.
-        run.log = run.log[: end - 1 if answered else end]
-    elif answered and run.run["status"] != Status.DONE:
-        run.log = run.log[: tip.docs["round"]["reply_at"] + 1]
+    if answered:  # What follows is the next question, which the fork is there to replace.
+        at = tip.docs["round"]["reply_at"]
+        run.log[at:] = [
+            reply for reply in run.log[at : at + 1] if msgspec.json.decode(reply)["role"] == "assistant"
+        ]
+    elif turn + 1 < len(run.rounds):
+        run.log = run.log[: run.rounds[turn + 1].docs["round"]["reply_at"]]
     run.id, run.rounds, run.events, run.children = new_id(), run.rounds[: turn + 1], [], []
     run.inbox = [msgspec.Raw(dump(blocks))] if blocks else []
     for stored in run.rounds:

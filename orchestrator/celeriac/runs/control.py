@@ -14,7 +14,7 @@ from celeriac.errors import Conflict, InvalidInput, NotFound, RunCancelled, RunF
 from celeriac.runs import prompts
 from celeriac.runs.gather import gather
 from celeriac.runs.records import Budget, Call, JobRecord, RunRecord, Status, read_round
-from celeriac.runs.storage import Storage, new_id
+from celeriac.runs.storage import Storage
 from celeriac_workers.text import repair
 
 _LOOK_AGAIN = 5.0  # A notice can be lost with its connection, so waiting never relies on one.
@@ -133,8 +133,12 @@ async def pending(storage: Storage, run_id: str, reasons: tuple[str, ...] = _FOR
 
 
 async def send(storage: Storage, run_id: str, blocks: list[dict[str, Any]]) -> None:
-    args = {"id": run_id, "token": new_id(), "text": prompts.text_of(blocks)}
-    await storage.change("send", args, dump(blocks))
+    args = {"id": run_id, "text": prompts.text_of(blocks), "share": prompts.share_of_limit(blocks)}
+    if (await storage.change("send", args, dump(blocks))).refused:
+        raise InvalidInput(
+            f"With those that Claude has yet to read, this message is over {prompts.LIMITS}. "
+            "Send it after the next turn."
+        )
 
 
 async def resume(storage: Storage, run_id: str, budget: Budget | None) -> None:

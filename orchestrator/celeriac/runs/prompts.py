@@ -14,6 +14,7 @@ from celeriac_workers.tools import media, results
 Prompt = str | Sequence[str | media.File | Mapping[str, Any]]
 MAX_PROMPT_BYTES = 15_000_000
 MAX_PROMPT_ATTACHMENTS = 100
+LIMITS = f"the limit of {MAX_PROMPT_BYTES // 10**6} MB and {MAX_PROMPT_ATTACHMENTS} attachments"
 MAX_CONTEXT_BYTES = 1_000_000
 
 # The fields that a block must have, and those that it may.
@@ -39,11 +40,15 @@ def to_blocks(prompt: Prompt) -> list[dict[str, Any]]:
         raise InvalidInput(f"The prompt cannot be used: {error}.") from error
     if not blocks:
         raise InvalidInput("The prompt is empty. Give Claude some text.")
+    blocks = list(json.loads(encoded))
+    if share_of_limit(blocks) > 1:
+        raise InvalidInput(f"The prompt is over {LIMITS}. Let a tool read the material.")
+    return blocks
+
+
+def share_of_limit(blocks: list[dict[str, Any]]) -> float:
     attachments = sum(block["type"] in ("image", "document") for block in blocks)
-    if len(encoded.encode()) > MAX_PROMPT_BYTES or attachments > MAX_PROMPT_ATTACHMENTS:
-        limits = f"{MAX_PROMPT_BYTES // 10**6} MB and {MAX_PROMPT_ATTACHMENTS} attachments"
-        raise InvalidInput(f"The prompt is over the limit of {limits}. Let a tool read the material.")
-    return list(json.loads(encoded))
+    return max(len(dump(blocks)) / MAX_PROMPT_BYTES, attachments / MAX_PROMPT_ATTACHMENTS)
 
 
 def _to_block(part: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 from celeriac.claude.prices import Price, prompt_tokens, tally
@@ -20,16 +20,8 @@ _EVERY = 0.025
 
 
 class Relay:
-    def __init__(
-        self,
-        storage: Storage,
-        claim: Claim,
-        reply: Reply,
-        price: Price | None,
-        planner: Callable[[], Planner],
-    ) -> None:
+    def __init__(self, storage: Storage, claim: Claim, reply: Reply, price: Price | None) -> None:
         self._storage, self._claim, self._reply, self._price = storage, claim, reply, price
-        self._early = EarlyStart(reply, planner())
         self._round: str | None = None
         self._serial = 0
         self._news = asyncio.Event()
@@ -37,7 +29,8 @@ class Relay:
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def streaming(self, model: str) -> AsyncIterator[None]:
+    async def streaming(self, model: str, planner: Planner) -> AsyncIterator[None]:
+        self._early = EarlyStart(self._reply, planner)
         about = {"gen_ai.provider.name": "anthropic", "gen_ai.request.model": model}
         about |= {"gen_ai.conversation.id": self._claim.scope, "gen_ai.agent.name": self._claim.name}
         with telemetry.span("chat", model, about, self._claim.grant.get("trace")) as span:

@@ -42,7 +42,7 @@ class Storage:
 
     async def change(self, op: str, args: dict[str, Any], *blobs: bytes, new_work: bool = False) -> Answer:
         """Also waits for the messages that it causes, since the caller may exit right after."""
-        answer = await self.call(op, args, *blobs, new_work=new_work)
+        answer = await self.call(op, args | {"request": new_id()}, *blobs, new_work=new_work)
         await self.node.broker.flush()
         return answer
 

@@ -13,7 +13,17 @@ from celeriac.claude.client import Claude
 from celeriac.claude.output import OutputType
 from celeriac.claude.prices import Price
 from celeriac.claude.reply import Reply
-from celeriac.claude.steps import MOST_DISCARDS, Halt, Keep, Retry, Step, Tries, after_error, after_reply
+from celeriac.claude.steps import (
+    MOST_DISCARDS,
+    Halt,
+    Keep,
+    Retry,
+    Step,
+    Tries,
+    after_error,
+    after_reply,
+    discard,
+)
 from celeriac.runs.gather import gather
 from celeriac.runs.members import Members
 from celeriac.runs.plan import dump_plan
@@ -49,23 +59,23 @@ async def take_turn(setup: Setup, claude: Claude, storage: Storage, claim: Claim
         with cancelled_on_stop(claim):
             await turn.load()
             step = await turn.ask()
+        if isinstance(step, Keep):
+            return await turn.commit(step)
     except asyncio.CancelledError:
         return jobs.LOST
-    match step:
-        case Keep():
-            return await turn.commit(step)
-        case Retry():
-            return await turn.retry(step)
-        case Halt():
-            return await turn.halt(step)
+    except Exception as error:
+        telemetry.log_failure(f"The turn of run {claim.scope}", error)
+        step = discard(f"the turn raised {type(error).__name__}; see the worker's log", turn.tries)
+    return await (turn.retry(step) if isinstance(step, Retry) else turn.halt(step))
 
 
 class _Turn:
     def __init__(self, setup: Setup, claude: Claude, storage: Storage, claim: Claim) -> None:
         self._setup, self._claude, self._storage, self._claim = setup, claude, storage, claim
-        self._tries = msgspec.json.decode(claim.input or b"{}", type=Tries)
+        self.tries = msgspec.json.decode(claim.input or b"{}", type=Tries)
         self._memo = msgspec.convert(claim.grant["memo"], requests.Memo)
         self._reply = Reply()
+        self._relay = Relay(storage, claim, self._reply, setup.price)
 
     async def load(self) -> None:
         """Bring the log up to date with the round's results and any messages sent meanwhile."""
@@ -91,7 +101,7 @@ class _Turn:
             self._memo = replace(self._memo, slow=True)
 
     async def ask(self) -> Step:
-        setup, spec, reply, tries = self._setup, self._spec, self._reply, self._tries
+        setup, spec, reply, tries = self._setup, self._spec, self._reply, self.tries
         params = setup.params
         if setup.output:
             params = params | {
@@ -101,9 +111,8 @@ class _Turn:
             params, spec.system, spec.tools, self._messages, self._memo, tries
         )
         self._members = Members(self._storage, self._claim.scope, spec, setup.tools, setup.queue_for)
-        self._relay = Relay(self._storage, self._claim, reply, setup.price, self._members.planner)
         try:
-            async with self._relay.streaming(params["model"]):
+            async with self._relay.streaming(params["model"], self._members.planner()):
                 await self._claude.stream(request, self._relay.feed)
         except Exception as error:
             return after_error(error, tries, summarizing=request.summarizing)

@@ -26,7 +26,7 @@ class Holder:
         """Shown to operators: the queues and the tools that this process serves."""
         self._store, self._channels = store, channels
         self._replicas = Replicas(store)
-        self._serial = itertools.count(1)
+        self._serial = 0
         # A token is listed from before its claim is asked for, so reconciling cannot miss it.
         self._jobs: dict[str, str] = {}
         self._claims: dict[str, Claim] = {}
@@ -34,7 +34,8 @@ class Holder:
 
     async def claim(self, job: str, task_id: str) -> Claim | None:
         """None if the job is not there to take: the message was late or doubled."""
-        token = f"{self.id}:{next(self._serial)}"
+        self._serial += 1
+        token = f"{self.id}:{self._serial}"
         ref = {"job": job, "holder": self.id, "token": token}
         self._jobs[token] = job
         try:
@@ -90,7 +91,7 @@ class Holder:
                     self._store.connections_made,
                 )
                 if reconnected or count % _RECONCILE_EVERY == 0:
-                    args["tokens"] = self._jobs
+                    args |= {"tokens": self._jobs, "serial": self._serial}
                 answer = await self._store.call("beat", args, patient=True)
                 for token in answer.value.get("stale", ()):
                     self._stop_if_held(token)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import ResponseError
+from redis.exceptions import BusyLoadingError, ResponseError
 
 from celeriac_workers.engine.location import ask
 
@@ -19,6 +19,8 @@ class Server:
     @classmethod
     async def inspect(cls, connection: AbstractConnection) -> "Server":
         info, appendfsync = await read_info(connection), None
+        if info.get("loading") == "1":  # Until it has loaded, it reports its append-only file as off.
+            raise BusyLoadingError("Redis is loading its data")
         with contextlib.suppress(ResponseError, IndexError):  # Managed servers often hide CONFIG.
             appendfsync = (await ask(connection, "CONFIG", "GET", "appendfsync"))[1].decode()
         return cls(info, appendfsync)

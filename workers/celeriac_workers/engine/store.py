@@ -87,7 +87,8 @@ class Store:
             except Exception as error:  # Whatever it is, the requests must not be left without a sender.
                 await self._disconnect()
                 if self._give_up_on_impatient(error) and not failures:
-                    log.warning("Redis at %s is not taking writes (%r). Retrying.", self.location, error)
+                    cause = str(error) or type(error).__name__
+                    log.warning("Redis at %s is not taking writes (%s). Retrying.", self.location, cause)
                 failures += 1
                 if isinstance(error, TimeoutError):  # The batch may simply be that large.
                     timeout = min(timeout * 1.5, 120)

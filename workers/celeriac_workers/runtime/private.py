@@ -1,5 +1,6 @@
 """The Celery app that Celeriac makes when it is given none. Its broker is our own Redis."""
 
+import contextlib
 import ssl
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import kombu
 from celery import Celery
 from celery.app.amqp import AMQP, Queues
 from kombu.transport import redis as redis_transport
+from redis.exceptions import OutOfMemoryError
 
 from celeriac_workers.engine.location import KEEPALIVE, Location
 
@@ -28,6 +30,11 @@ class _Channel:
                 return params
             self._remembered = params
         return dict(self._remembered)
+
+    def _queue_bind(self, *binding: Any) -> None:
+        # A worker must start on a full Redis too. Our messages name their queue and need no binding.
+        with contextlib.suppress(OutOfMemoryError):
+            super()._queue_bind(*binding)  # type: ignore[misc]
 
     def _brpop_start(self, timeout: float | None = None) -> None:
         # Our pool fetches for itself, in batches; kombu then keeps only remote control.

@@ -47,8 +47,8 @@ class Attempt:
         telemetry.current_job.set((self.claim.scope, self.claim.job))
         try:
             verdict: Verdict = await self.handler.run(self.claim)
-        except Exception as error:
-            telemetry.log.exception("%s failed unexpectedly", self.claim.name)
+        except BaseException as error:  # No pool stops a coroutine this way, so it is the job's own.
+            telemetry.log_failure(self.claim.name, error)
             verdict = jobs.again(5, "internal error") if jobs.is_body(self.claim.job) else verdict_for(error)
         return verdict
 

@@ -142,11 +142,16 @@ def decode_containers(schema: Schema, arguments: bytes) -> dict[str, Any]:
 
 def showable(schema: Schema) -> list[str]:
     """The parameters whose values may appear in task events: those that can be no secret."""
-    return [
-        name
-        for name, node in schema.get("properties", {}).items()
-        if not any(n.get("writeOnly") or n.get("format") == "password" for n in _alternatives(schema, node))
-    ]
+
+    def may_hide_one(node: Schema) -> bool:
+        return bool(
+            node.get("writeOnly")
+            or node.get("format") == "password"
+            or node.get("type") in ("object", "array")
+        )
+
+    properties = schema.get("properties", {}).items()
+    return [name for name, node in properties if not any(map(may_hide_one, _alternatives(schema, node)))]
 
 
 def describe(function: Callable[..., Any]) -> str:

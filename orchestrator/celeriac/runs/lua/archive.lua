@@ -13,8 +13,12 @@ function ops.read(args)
   return {counts = listed(counts), now = now}
 end
 
+local function answer_of(run)
+  return run.status == 'done' and call('HGET', prefix .. 'data:' .. run.round, 'answer')
+end
+
 ops.state = run_op(function(run)
-  attach(run.status == 'done' and call('HGET', prefix .. 'data:' .. run.round, 'answer'))
+  attach(answer_of(run))
   return {run = run}
 end)
 
@@ -40,6 +44,7 @@ end
 
 -- `args.writes` lists {command, key, count}, each taking that many blobs; each run's spec follows.
 function ops.restore(args, given)
+  if already_done(args.ids[1], args) then return end
   for _, id in ipairs(args.ids) do
     if runs.get(id) then return refuse('exists', id) end
   end
@@ -64,6 +69,12 @@ function ops.restore(args, given)
       if args.pause then runs.halt(run, args.pause) else reopen(run) end
     end
   end
+  -- A sub-agent may have ended after its parent was read for the export.
+  for _, id in ipairs(args.ids) do
+    local run = runs.get(id)
+    if ENDED[run.status] and runs.caller(run) then runs.finish(run, run.status, run.reason, answer_of(run)) end
+  end
+  mark_done(args.ids[1], args)
 end
 
 local function family(run, found)
@@ -109,5 +120,9 @@ function ops.prune(args)
 end
 
 function hooks.sweep(args)
-  if args.retention then ops.prune({age = args.retention, skip = 0}) end
+  if not args.retention then return end
+  local rescuer = save(read('meta', 'rescuer'))
+  local skip = rescuer.unprunable or 0
+  local batch = ops.prune({age = args.retention, skip = skip})
+  rescuer.unprunable = batch.seen > 0 and skip + batch.seen - batch.pruned or nil
 end

@@ -1,7 +1,7 @@
 -- Runs, on top of the engine. A run is a scope with a chain of rounds: each reply opens one, whose
 -- members are its calls and whose body is the next turn. `run.round` is the newest.
 --
---   run:ID              hash  'run', and a mark for each message received
+--   run:ID              hash  'run', and a mark for each request that steered it
 --   data:ID             hash  also the round's 'plan' and, after a final reply, its 'answer'
 --   log:ID              list  the conversation, append-only
 --   inbox:ID            list  messages that wait for the next turn

@@ -1,10 +1,22 @@
 -- What a person can do to a run: send, cancel, resume, and decide on its calls.
 
+-- A request that is sent again after a lost reply must not act on what has happened since.
+local function already_done(id, args)
+  return args.request and call('HEXISTS', prefix .. 'run:' .. id, args.request) == 1
+end
+
+local function mark_done(id, args)
+  if args.request then call('HSET', prefix .. 'run:' .. id, args.request, 1) end
+end
+
 local function run_op(write)
   return function(args, given)
     local run = runs.get(args.id)
     if not run then return refuse('missing') end
-    return write(run, args, given)
+    if already_done(run.id, args) then return end
+    local answer = write(run, args, given)
+    if not answer then mark_done(run.id, args) end
+    return answer
   end
 end
 
@@ -14,7 +26,10 @@ local function reopen(run)
 end
 
 ops.send = run_op(function(run, args, given)
-  if call('HSETNX', run._key, 'send:' .. args.token, 1) == 0 then return end
+  -- Unread messages go to Claude as one, so together they must fit the limits of a prompt.
+  local unread = (call('EXISTS', prefix .. 'inbox:' .. run.id) == 1 and run.unread or 0) + args.share
+  if unread > 1 then return refuse('full') end
+  save(run).unread = unread
   call('RPUSH', prefix .. 'inbox:' .. run.id, given[1])
   runs.emit(run, {type = 'message', text = args.text})
   if ENDED[run.status] then reopen(run) end
@@ -33,6 +48,7 @@ ops.cancel = run_op(function(run) runs.cancel(run, 'It was cancelled.') end)
 local function resume(run)
   local round = rounds.get(run.round)
   save(run).paused, run.halted, touched[run] = nil, nil, true
+  save(round).memo.pauses, round.memo.corrections = nil, nil
   for job in rounds.members(round) do
     if job.why == 'halt' then jobs.release(job) end
     if job.stalled then resume(runs.get(job.child)) end

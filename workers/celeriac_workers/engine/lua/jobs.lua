@@ -59,7 +59,7 @@ function jobs.move(job, state, why)
 end
 
 function jobs.wake_at(job, due)
-  job.due = math.ceil(due)
+  job.due = math.ceil(math.max(now, math.min(due, 9e13)))  -- cjson keeps 14 digits.
   timers.set('job', job.id, job.due)
 end
 

@@ -79,7 +79,9 @@ function limits.stop(hold)
   end
 end
 
-limits.on_timer = gate_named
+function limits.on_timer(name)
+  if read('gates', name) then gate_named(name) end
+end
 
 local function open_gate(name, gate)
   local room, started = math.huge, 0
@@ -100,7 +102,10 @@ local function open_gate(name, gate)
       rounds.enter_window(job)
     end
   end
-  if gate.admitted + gate.running + started == 0 then forget(gate) end
+  if gate.admitted + gate.running + started == 0 then
+    timers.clear('gate', name)
+    forget(gate)
+  end
 end
 
 function limits.flush()

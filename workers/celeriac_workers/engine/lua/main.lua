@@ -15,9 +15,13 @@ while at <= #ARGV do
   at = at + 3 + count
 end
 
-limits.flush()
-rounds.flush()
-hooks.flush()
+-- Redis undoes nothing, so the documents must follow the batch's other writes whatever happens.
+local ok, problem = pcall(function()
+  limits.flush()
+  rounds.flush()
+  hooks.flush()
+end)
 write_documents()
+if not ok then error(problem) end
 if #nudges > 0 then reply[1] = cjson.encode(nudges) end
 return reply

@@ -23,7 +23,9 @@ function ops.beat(args)
   holder.beat, holder.doubted, holder.about = now, nil, args.about
   if not args.tokens then return {unheard = unheard} end
   for _, token in ipairs(call('HKEYS', holders.claims(args.holder))) do
-    if not args.tokens[token] then lose_claim(args.holder, token) end
+    -- A beat that is sent again knows nothing of the claims that followed it.
+    local known = tonumber(token:match('%d+$')) <= args.serial
+    if known and not args.tokens[token] then lose_claim(args.holder, token) end
   end
   local stale = {}
   for token, id in pairs(args.tokens) do

@@ -57,16 +57,24 @@ def test_cut_connections_lose_nothing(own):
     assert [made.failure for made in run.calls()] == [None] * 20 and len(own.ledger) == 40
 
 
-def test_a_full_redis_refuses_new_runs_and_finishes_those_it_has(own):
-    own.worker()
-    run = own.start(call("write", tag="a", gate="go"), call("big", size=200_000), "Done.")
+@pytest.mark.parametrize("pool", [(), ("-P", "threads")], ids=str)
+def test_a_full_redis_refuses_new_runs_and_finishes_those_it_has(own, pool):
+    first = own.worker(*pool)
+    run = own.start(
+        call("write", tag="a", gate="go"),
+        call("big", size=200_000),
+        call("write", tag="b", seconds=4),
+        "Done.",
+    )
     own.noted("start a")
     own.redis.client.config_set("maxmemory", 1)
     with pytest.raises(RedisFull, match="Prune"):
         own.start("Refused.")
-    own.workers[0].kill()
-    own.worker()
-    assert run.result(PATIENCE) == "Done."
+    if not pool:  # Our pool can even start on a full Redis.
+        first.kill()
+        own.worker()
+    own.open("go")
+    assert own.finish(run).results == ["b"]
     assert "problem It uses" in own.cli("doctor", code=1)
     assert own.app.prune(status="done") == 1
 
@@ -184,10 +192,11 @@ def test_no_url_a_bad_url_and_a_server_that_is_down_each_name_the_remedy(tmp_pat
 
 
 def test_a_scheduled_start_waits_out_a_full_redis(own):
+    own.worker().signal(signal.SIGSTOP)
     own.shop.clerk.s(own.script("Done.")).apply_async(task_id="later")
     own.redis.client.config_set("maxmemory", 1)
-    own.worker()
-    until(lambda: own.redis.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 10)
+    own.workers[0].signal(signal.SIGCONT)
+    until(lambda: "Redis is full" in own.workers[0].log)
     own.redis.client.config_set("maxmemory", 0)
     assert until(own.app.runs)[0].result(PATIENCE) == "Done."
 

@@ -31,6 +31,7 @@ from celeriac_workers.loops import engine_loop
 from celeriac_workers.runtime.embedded import embedded_worker
 from celeriac_workers.runtime.runner import DEFAULT_SLOTS
 from celeriac_workers.runtime.service import Service, Work
+from celeriac_workers.telemetry import log
 from celeriac_workers.tools.context import seconds
 from celeriac_workers.tools.options import ToolOptions, check_name
 from celeriac_workers.tools.toolbox import ToolSource
@@ -270,5 +271,6 @@ class Celeriac:
         while True:
             try:
                 return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id
-            except (RedisUnavailable, RedisFull):
-                time.sleep(1)  # Not `retry()`: its message needs that same Redis, and would show `context`.
+            except (RedisUnavailable, RedisFull) as error:
+                log.warning("Run %s waits to start: %s", task_id, error)
+                time.sleep(2)  # Not `retry()`: its message needs that same Redis, and would show `context`.

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterator
 
 from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import OutOfMemoryError
 
 from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.store import OUTAGES
 from celeriac_workers.loops import spawn
 
+_RETRY = 0.5
 Listener = Callable[[bytes | None], None]
 """Gets each message, and None whenever the subscription starts, since some may have been missed."""
 
@@ -20,6 +24,12 @@ class Channels:
         self._listeners: dict[bytes, list[Listener]] = {}
         self._connection: AbstractConnection | None = None
         self._reader: asyncio.Task[None] | None = None
+        self._retry: asyncio.TimerHandle | None = None
+        self._refused_at = -math.inf
+
+    @property
+    def refused(self) -> bool:
+        return time.monotonic() - self._refused_at < 3 * _RETRY
 
     @contextlib.contextmanager
     def listening(self, name: str, listener: Listener) -> Iterator[None]:
@@ -56,6 +66,16 @@ class Channels:
         if self._connection:
             spawn(send(self._connection))
 
+    def _subscribe_to_all(self) -> None:
+        self._retry = None
+        if self._listeners:
+            self._send("SUBSCRIBE", *self._listeners)
+
+    def _subscribe_later(self) -> None:
+        """A full Redis takes no new subscriptions. Those that this connection has must not be lost."""
+        self._refused_at = time.monotonic()
+        self._retry = self._retry or asyncio.get_running_loop().call_later(_RETRY, self._subscribe_to_all)
+
     async def _read(self) -> None:
         while True:
             with contextlib.suppress(*OUTAGES):
@@ -63,10 +83,13 @@ class Channels:
                     connection = await self._location.connect()
                 try:
                     self._connection = connection
-                    if self._listeners:
-                        self._send("SUBSCRIBE", *self._listeners)
+                    self._subscribe_to_all()
                     while True:
-                        kind, channel, data = await connection.read_response()
+                        try:
+                            kind, channel, data = await connection.read_response()
+                        except OutOfMemoryError:
+                            self._subscribe_later()
+                            continue
                         if kind != b"unsubscribe":
                             for listener in list(self._listeners.get(channel, ())):
                                 listener(data if kind == b"message" else None)

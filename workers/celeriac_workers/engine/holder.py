@@ -85,7 +85,11 @@ class Holder:
         connections = 0
         with self._channels.listening(f"holder:{self.id}", self._stop_claim):
             for count in itertools.count():
-                args: dict[str, Any] = {"holder": self.id, "about": self.about}
+                args: dict[str, Any] = {
+                    "holder": self.id,
+                    "about": self.about,
+                    "deaf": self._channels.refused,
+                }
                 reconnected, connections = (
                     connections != self._store.connections_made,
                     self._store.connections_made,

@@ -10,14 +10,30 @@ import kombu
 from celery import Celery
 from celery.app.amqp import AMQP, Queues
 from kombu.transport import redis as redis_transport
+from kombu.transport import virtual
 from redis.exceptions import OutOfMemoryError
 
 from celeriac_workers.engine.location import KEEPALIVE, Location
 
 
+class _QoS(redis_transport.QoS):
+    """Keeps a worker going when Redis is too full for kombu's copies of unacknowledged messages."""
+
+    def append(self, message: Any, delivery_tag: str) -> None:
+        try:
+            super().append(message, delivery_tag)
+        except OutOfMemoryError:
+            virtual.QoS.append(self, message, delivery_tag)
+
+    def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(OutOfMemoryError):
+            super().restore_visible(*args, **kwargs)
+
+
 class _Channel:
     """Mixed into kombu's Redis channels."""
 
+    QoS = _QoS
     connection: Any
     _remembered: dict[str, Any] | None = None
 

@@ -7,8 +7,9 @@ local UNCLAIMED = 2500 -- before an empty queue means that a message is lost
 local OVERTAKEN = 10000 -- a message is lost too if one sent this much later was claimed
 local BATCH = 1000
 
-local function connected(holder)
-  return call('PUBSUB', 'NUMSUB', prefix .. 'holder:' .. holder)[2] > 0
+-- A holder that a full Redis does not let subscribe is judged by its heartbeat alone.
+local function connected(id)
+  return holders.get(id).deaf or call('PUBSUB', 'NUMSUB', prefix .. 'holder:' .. id)[2] > 0
 end
 
 local function lose_claim(holder, token)
@@ -20,7 +21,7 @@ end
 function ops.beat(args)
   local holder = save(holders.get(args.holder))
   local unheard = holder.doubted and holder.doubted < now and not connected(args.holder)
-  holder.beat, holder.doubted, holder.about = now, nil, args.about
+  holder.beat, holder.doubted, holder.about, holder.deaf = now, nil, args.about, args.deaf or nil
   if not args.tokens then return {unheard = unheard} end
   for _, token in ipairs(call('HKEYS', holders.claims(args.holder))) do
     -- A beat that is sent again knows nothing of the claims that followed it.

@@ -7,8 +7,8 @@ import pytest
 
 from celeriac.testing import Reply, batch, call
 from support import theirs
-from support.fleet import PATIENCE
-from support.servers import Process, free_port, listening
+from support.fleet import PATIENCE, until
+from support.servers import ROOT, Process, free_port, listening
 
 
 @pytest.fixture
@@ -102,3 +102,56 @@ def test_a_setting_that_cannot_work_is_named_at_start(own):
     own.spec = "picky:celery"
     worker = own.worker(stock=True, wait=False)
     assert worker.popen.wait(PATIENCE) != 0 and "accept_content lacks 'json'" in worker.log
+
+
+def test_a_call_that_outlasts_the_visibility_timeout_runs_once(own):
+    attach(own, own.url)
+    options = {"visibility_timeout": 1, "unacked_restore_interval": 0.2, "unacked_restore_throttle": 1}
+    settings = f"broker_transport_options={options}, task_time_limit=None, task_soft_time_limit=None"
+    (own.folder / "hasty.py").write_text(
+        f"from support.theirs import celery\ncelery.conf.update({settings})\n"
+    )
+    own.spec = "hasty:celery"
+    workers = own.add_workers(2, "-P", "threads", "-c", "2", "-l", "info", stock=True)
+    run = own.start(call("write", tag="w", gate="go"), "Done.")
+    until(lambda: any("left to another worker" in worker.log for worker in workers))
+    own.open("go")
+    assert (own.finish(run).results, own.ledger) == (["w"], ["start w", "end w"])
+    assert {own.redis.client.ttl(key) for key in own.redis.client.keys("celeriac:*")} == {-1}
+
+
+def test_a_message_that_a_worker_without_celeriac_drops_is_sent_again(own):
+    attach(own, own.url)
+    plain = own.spawn("celery", "-b", own.url, "worker", "-P", "solo", "-Q", "work", "--without-mingle")
+    run = own.start("Done.")
+    plain.wait_for(lambda: "unregistered task" in plain.log, "the message to be dropped")
+    plain.kill()
+    own.worker("-P", "threads", stock=True)
+    assert run.result(PATIENCE) == "Done."
+
+
+@pytest.mark.parametrize(
+    ("celery", "flags"), [("desk.celery.app", ("-P", "threads")), ("None", ())], ids=["attached", "ours"]
+)
+def test_djangos_connections_are_closed_around_each_call(own, celery, flags):
+    (own.folder / "orm.py").write_text(f"""
+import desk
+from django.db import connection
+from celeriac import Celeriac
+app = Celeriac("shop", celery={celery})
+@app.tool(key="n")
+def query(n: int) -> bool:
+    was_closed = connection.connection is None
+    connection.cursor().execute("select 1")
+    return was_closed
+app.agent("clerk", tools=[query])
+""")
+    own.spec = "orm:app"
+    own.env |= {
+        "PYTHONPATH": str(ROOT / "examples" / "support_desk"),
+        "DESK_BROKER": own.url,
+        "DJANGO_SETTINGS_MODULE": "desk.settings",
+    }
+    worker = own.worker("-c", "1", *flags)
+    prompt = own.script(batch(*[call("query", n=1)] * 3), lambda t: str(t.outputs))
+    assert own.cli("run", "clerk", prompt) == "[True, True, True]\n" and "Traceback" not in worker.log

@@ -58,7 +58,11 @@ def test_mistakes_name_their_remedy(fleet):
     assert "Give more of the id" in fleet.cli("show", stem, code=1)
     assert "The app has: helper" in fleet.cli("run", "clark", "Hi", code=2)
     assert "-A support.shop:app" in fleet.cli("runs", "-A", "support.shop:ap", code=1)
-    assert "with a unit" in fleet.cli("prune", "--older-than", "30", code=2)
+    assert "not UTF-8" in fleet.cli("run", "clerk", input="Hi".encode("utf-16-le"), code=1)
+    (fleet.folder / "broken.py").write_text("import missing_library")
+    said = fleet.cli("runs", "-A", "broken:app", code=1)
+    assert said.count("File ") == 1 and "missing_library" in said
+    assert "with a unit" in fleet.cli("prune", "--older-than", "30", code=1)
 
 
 def test_a_run_is_steered_and_shown_by_a_shortened_id(fleet):
@@ -76,6 +80,7 @@ def test_a_run_is_steered_and_shown_by_a_shortened_id(fleet):
         until(lambda: run.status == "waiting" and fleet.cli("runs", "--status", "WAITING")),
     )
     assert "refund: needs approval" in fleet.cli("show", short)
+    assert f"{refund.id}  refund" in fleet.cli("approve", short, code=1)
     fleet.cli("send", short, "Hurry.")
     fleet.cli("deny", short, refund.id, "--reason", "Too much.")
     fleet.cli("approve", short)
@@ -192,6 +197,28 @@ def test_with_no_url_run_uses_a_private_redis_that_keeps_its_data(bare):
     assert leftovers(bare.folder) == []
     assert (bare.folder / ".celeriac").stat().st_mode & 0o777 == 0o700
     assert bare.cli("watch", "kept") == "Done.\n"
+
+
+def test_ctrl_c_on_a_lone_run_lets_its_call_end_and_watch_takes_the_run_up(bare):
+    terminal = Terminal(
+        bare,
+        "run",
+        "clerk",
+        bare.script(call("write", tag="w", gate="go"), lambda t: t.outputs[0]),
+        "--id",
+        "r",
+    )
+    bare.noted("start w")
+    terminal.process.send_signal(signal.SIGINT)
+    terminal.shows("Ctrl-C again")
+    bare.open("go")
+    assert terminal.process.wait(PATIENCE) == 130
+    assert bare.cli("watch", "r") == "w\n"
+
+
+def test_an_attached_app_gets_no_private_redis_unasked(bare):
+    bare.env["BROKER"] = "memory://"
+    assert "CELERIAC_URL" in bare.cli("run", "-A", "support.theirs:app", "agent", "Hi.", code=1)
 
 
 def test_dev_serves_flower_shares_its_redis_reloads_and_leaves_nothing_even_when_killed(bare):

@@ -1,12 +1,13 @@
 """Schemas, mistakes in definitions, the demo's tools, and the scripted model's own strictness."""
 
+import functools
 import socket
 from datetime import datetime
 
 import anthropic
 import pytest
 
-from celeriac import Budget, Celeriac, Context, DefinitionError, Price, ToolError
+from celeriac import Budget, Celeriac, Context, DefinitionError, Price, Run, ToolError
 from celeriac.demo.reminders import add_duration_to_datetime, get_current_datetime
 from celeriac.testing import ScriptedClaude, call
 
@@ -44,6 +45,33 @@ def test_claude_is_offered_the_schema_from_hints_and_docstring_and_the_function_
     }
 
 
+def test_partials_generators_and_hints_for_type_checkers_work_as_tools(celeriac_harness):
+    def count(to: "int") -> "Unimported":  # noqa: F821
+        yield from range(to)
+        if not to:
+            raise ToolError("Nothing to count.")
+
+    app = Celeriac()
+    app.tool(count, approval=lambda arguments: arguments["to"] > 9)
+    agent = app.agent("a", tools=[functools.partial(search, limit=2), count])
+    calls = [
+        call("search", query="q"),
+        call("search", query="q", limit=3),
+        call("count", to=2),
+        call("count", to=0),
+    ]
+    harness = celeriac_harness(app, [calls, "Done."])
+    agent.start("Go.").result(60)
+    request = harness.claude.requests[-1]
+    found, overridden, *counted = request.outputs
+    assert (found, counted) == (
+        ["q", "q"],
+        [[0, 1], "Nothing to count."],
+    ) and "Invalid arguments" in overridden
+    assert request.body["tools"][0]["description"] == "Search the handbook."
+    assert list(request.body["tools"][0]["input_schema"]["properties"]) == ["query"]
+
+
 def test_claude_reaches_only_its_agents_tools(fleet):
     assert "no tool 'write'" in fleet.answer(call("write", tag="forbidden"), agent="reader").results[0]
 
@@ -60,6 +88,12 @@ def test_claude_reaches_only_its_agents_tools(fleet):
         (lambda app: app.tool(search, readonly=True), "read_only"),
         (lambda app: app.tool(search, rate="often"), "10/s"),
         (lambda app: app.tool(search, key="qery"), "query, limit"),
+        (lambda app: app.tool(search, approval=lambda qery: qery == "secrets"), "query, limit"),
+        (lambda app: app.tool(Celeriac.run), "no object"),
+        (lambda app: app.tool(Run.aevents), "async generator"),
+        (lambda app: app.agent("a", tools=[None]), "holds None"),
+        (lambda app: app.agent("a", budget=5), "takes Budget, not int"),
+        (lambda app: app.agent("a", notify=print), "Signature or Task"),
         (lambda app: app.tool(search, per="tenant"), "concurrency="),
         (lambda app: [app.agent("a"), app.agent("a")], "another name"),
         (lambda app: app.agent("a", temperature=0), "Remove it"),

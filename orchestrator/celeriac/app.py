@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 import msgspec
+from celery import Celery, Signature, Task
 
 from celeriac.agent import Agent, Definition
 from celeriac.builtins import notify as notices
@@ -32,7 +33,6 @@ from celeriac_workers.runtime.embedded import embedded_worker
 from celeriac_workers.runtime.runner import DEFAULT_SLOTS
 from celeriac_workers.runtime.service import Service, Work
 from celeriac_workers.telemetry import log
-from celeriac_workers.tools.context import seconds
 from celeriac_workers.tools.options import ToolOptions, check_name
 from celeriac_workers.tools.toolbox import ToolSource
 
@@ -60,18 +60,24 @@ class Celeriac:
         *,
         turn_queue: str | None = None,
         prices: Mapping[str, Price] | None = None,
-        retention: timedelta | float | None = None,
+        retention: timedelta | float | str | None = None,
     ) -> None:
+        prompts.expect(
+            DefinitionError,
+            url=(url, str | None),
+            celery=(celery, Celery | None),
+            prices=(prices, Mapping | None),
+        )
         if client is not None and not callable(client):
             raise DefinitionError(
                 "client= takes a factory, so that each worker makes its own: client=lambda: Anthropic()."
             )
-        if retention is not None and not seconds(retention) > 0:
+        if retention is not None and not prompts.read_age(retention) > 0:
             raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
         self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
         self._local_url: str | None = None
         registry = self.registry = Registry(lambda: self.service, celery, client or default_client)
-        upkeep = {} if retention is None else {"retention": seconds(retention)}
+        upkeep = {} if retention is None else {"retention": prompts.read_age(retention)}
         work = Work(SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep)
         self.service = Service(name, self._locate, work, celery, turn_queue)
         self.celery = self.service.celery
@@ -146,6 +152,14 @@ class Celeriac:
         registry = self.registry
         if check_name("an agent", name) in registry.agents:
             raise DefinitionError(f"There is an agent named '{name}' already. Choose another name.")
+        prompts.expect(
+            DefinitionError,
+            model=(model, str),
+            system=(system, str | Sequence | None),
+            budget=(budget, Budget | None),
+            notify=(notify, Signature | Task | None),
+            results_bytes=(results_bytes, int),
+        )
         if not 2000 <= results_bytes <= 2_000_000:
             raise DefinitionError(f"Agent '{name}': results_bytes must be from 2,000 to 2,000,000.")
         setup = Setup(
@@ -191,14 +205,17 @@ class Celeriac:
 
     def import_run(self, exported: str) -> Run[Any]:
         """Put back what `run.export()` gave. A run that was live comes back paused."""
+        prompts.expect(InvalidInput, exported=(exported, str))
         return self.run(engine_loop.wait(archive.import_run(self.storage, exported)))
 
-    def prune(self, *, older_than: timedelta | float | None = None, status: str | None = None) -> int:
+    def prune(self, *, older_than: timedelta | float | str | None = None, status: str | None = None) -> int:
         """Delete ended runs, with their sub-agents. Returns how many."""
         if older_than is None and status is None:
             raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
         return engine_loop.wait(
-            archive.prune(self.storage, seconds(older_than or 0), read_status(status) if status else None)
+            archive.prune(
+                self.storage, prompts.read_age(older_than or 0), read_status(status) if status else None
+            )
         )
 
     @contextlib.contextmanager
@@ -206,6 +223,8 @@ class Celeriac:
         self, *, slots: int = DEFAULT_SLOTS, folder: str | os.PathLike[str] = FOLDER
     ) -> Iterator["Celeriac"]:
         """Run a worker inside this process and, unless there is a URL, a private Redis in `folder`."""
+        if not isinstance(slots, int) or slots < 1:
+            raise InvalidInput(f"slots={slots!r} would run no tool. Give a number from 1.")
         url = None if self.service.attached else self.given_url()
         redis = contextlib.nullcontext(url) if url else private_redis(Path(folder))
         with redis as url, self.connected_to(url), embedded_worker(self.service, slots):
@@ -249,7 +268,9 @@ class Celeriac:
         """None if the app would use a private Redis."""
         url = self._local_url or self._url or os.environ.get("CELERIAC_URL")
         broker = self.celery.conf.broker_url if not url and self.service.attached else None
-        return broker if isinstance(broker, str) and broker.startswith(("redis://", "rediss://")) else url
+        if isinstance(broker, str) and broker.startswith(("redis://", "rediss://", "redis+socket://")):
+            return broker.replace("redis+socket://", "unix://").replace("virtual_host=", "db=")
+        return url
 
     def _locate(self) -> Location:
         if url := self.given_url() or running_url(Path(FOLDER)):

@@ -74,6 +74,8 @@ class Registry:
                         f"Agent '{agent}': the tool {entry.get('name')!r} has no code. Pass its function."
                     )
                 entry = {key: value for key, value in entry.items() if key != "cache_control"}
+            elif entry is None:
+                raise DefinitionError(f"Agent '{agent}': tools= holds None. Leave it out of the list.")
             elif isinstance(entry, str):
                 if entry not in self.toolbox.tools:
                     raise DefinitionError(f"Agent '{agent}': no tool is named {entry!r}. Define it first.")

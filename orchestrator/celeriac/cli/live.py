@@ -52,6 +52,10 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
             f"\nLeft run {run.id}. {fate}.\n  Reattach: {target.command('watch', run.id)}\n"
             f"  Cancel:   {target.command('cancel', run.id)}"
         )
+        if alone and run.status == Status.RUNNING:
+            view.note(
+                "Work under way ends first. Ctrl-C again abandons it, and a call's outcome is then unknown."
+            )
         return 130
     answer = pydantic_core.to_jsonable_python(run.result()) if info.status == Status.DONE else None
     if as_json:

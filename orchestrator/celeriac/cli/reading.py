@@ -1,7 +1,6 @@
 """Commands that read and keep runs: runs, show, export, import, prune."""
 
 import json
-import re
 import time
 from typing import IO, Any
 
@@ -10,9 +9,6 @@ import click
 from celeriac.cli.running import decode
 from celeriac.cli.target import Target, as_json, find_run, targeted
 from celeriac.errors import NotFound
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_AGE = re.compile(r"(\d*\.?\d+) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)")
 
 
 def _print_json(value: Any) -> None:
@@ -135,13 +131,10 @@ def import_(target: Target, file: IO[bytes]) -> None:
 @targeted
 def prune(target: Target, older_than: str | None, status: str | None) -> None:
     """Delete ended runs, with their sub-agents."""
-    age = _AGE.fullmatch((older_than or "").strip().lower())
-    if (older_than and not age) or not (older_than or status):
-        raise click.UsageError(
-            "Give --status, or --older-than with a unit: 90s, 30m (minutes), 12h, 30d or 4w."
-        )
+    if not (older_than or status):
+        raise click.UsageError("Say which runs to prune, with --older-than, --status or both.")
     with target.opened() as app:
-        count = app.prune(older_than=float(age[1]) * _SECONDS[age[2][0]] if age else None, status=status)
+        count = app.prune(older_than=older_than, status=status)
     click.echo(f"Pruned {count:,} run{'s' * (count != 1)}.")
 
 

@@ -4,15 +4,16 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
 from celeriac.cli.target import Target, as_json, find_run, targeted
-from celeriac.errors import InvalidInput
+from celeriac.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
     from celeriac.app import Celeriac
+    from celeriac.runs.run import Run
 
 from_file = click.option("-f", "--file", type=click.File("rb"), help="Read the text from this file.")
 
@@ -29,10 +30,10 @@ def read_text(given: str | None, file: IO[bytes] | None) -> str:
 
 
 def decode(file: IO[bytes]) -> str:
-    try:
-        return file.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in (text := file.read().decode("utf-8-sig")):  # UTF-16 can pass for UTF-8 with NULs.
+            return text
+    raise InvalidInput(f"{file.name} is not UTF-8 text. Save it as UTF-8.")
 
 
 @contextlib.contextmanager
@@ -42,10 +43,10 @@ def _served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
     from celeriac_workers.loops import engine_loop
     from celeriac_workers.runtime.embedded import embedded_worker
 
-    private = not target.app.given_url()
+    private = target.is_private
     with target.opened(create) as app:
         alone = bool(private and target.spec) and not engine_loop.wait(workers(app.storage))
-        with embedded_worker(app.service) if alone else contextlib.nullcontext():
+        with embedded_worker(app.service, grace=None) if alone else contextlib.nullcontext():
             yield app, alone
 
 
@@ -80,14 +81,23 @@ def run(
     except ValueError as error:
         raise click.UsageError(f"--context is not JSON ({error}). Write it as '{{\"user\": 7}}'.") from None
     text = read_text(prompt, file)
+
+    def start() -> "Run[Any]":
+        with contextlib.suppress(NotFound):
+            if run_id and target.app.run(run_id):
+                click.echo(
+                    "That id is taken, so the prompt is not used. `celeriac send` continues a run.", err=True
+                )
+        return agents[agent].start(text, id=run_id, context=data)
+
     if detach:
         with target.opened(create=True):
-            started = agents[agent].start(text, id=run_id, context=data)
+            started = start()
         return click.echo(json.dumps({"id": started.id}) if as_json else started.id)
     from celeriac.cli.live import follow
 
     with _served(target, create=True) as (_, alone):
-        code = follow(target, agents[agent].start(text, id=run_id, context=data), as_json, alone)
+        code = follow(target, start(), as_json, alone)
     sys.exit(code)
 
 

@@ -1,6 +1,7 @@
 """Commands that serve: worker, flower, dev."""
 
 import contextlib
+import gc
 from pathlib import Path
 
 import click
@@ -24,10 +25,16 @@ def worker(target: Target, flags: tuple[str, ...]) -> None:
     from celery import maybe_patch_concurrency
 
     maybe_patch_concurrency(["worker", *flags])  # gevent must patch before the app is imported.
+    gc.disable()  # Imports make much and drop little. `run_worker` turns it on again.
+    from celeriac.local.redis import FOLDER, private_redis
     from celeriac_workers.runtime.command import run_worker
 
     end_with_parent()
-    run_worker(lambda: target.required().service, flags)
+    app = target.required()
+    app.service.locate()
+    # A private Redis that it has joined must not end under it.
+    with contextlib.nullcontext() if app.given_url() else private_redis(Path(FOLDER)):
+        run_worker(app.service, flags)
 
 
 @click.command(context_settings=_PASS_ON)
@@ -45,7 +52,7 @@ def flower(target: Target, flags: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.option("--port", default=5555, show_default=True, help="Flower's port.")
+@click.option("--port", type=click.IntRange(1, 65535), default=5555, show_default=True, help="Flower's port.")
 @targeted
 def dev(target: Target, port: int) -> None:
     """Run Redis, Flower and a worker that reloads when code changes."""

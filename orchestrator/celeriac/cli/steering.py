@@ -9,7 +9,7 @@ import click
 
 from celeriac.cli.running import from_file, read_text
 from celeriac.cli.target import Target, find_run, one_of, targeted
-from celeriac.errors import NotFound
+from celeriac.errors import InvalidInput
 
 if TYPE_CHECKING:
     from celeriac.runs.run import Run
@@ -29,10 +29,15 @@ def _changing(target: Target, run_id: str) -> Iterator["Run[Any]"]:
 
 def _pending_call(run: "Run[Any]", given: str | None) -> str:
     """The call may be left out when only one is pending."""
-    matches = [call.id for call in run.pending() if call.id.startswith(given or "")]
-    if not (given or matches):
-        raise NotFound(f"Run {run.id} has no call that waits for a person.")
-    return one_of(given or "", matches, "pending calls")
+    calls = [call for call in run.pending() if call.id.startswith(given or "")]
+    if not given and len(calls) != 1:
+        listed = "".join(
+            f"\n  {call.id}  {call.name} {json.dumps(call.arguments)[:200]}" for call in calls[:20]
+        )
+        raise InvalidInput(
+            f"Run {run.id} has {len(calls)} pending calls." + f" Name one:{listed}" * bool(calls)
+        )
+    return one_of(given or "", [call.id for call in calls], "pending calls")
 
 
 @click.command()

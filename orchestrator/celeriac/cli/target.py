@@ -5,6 +5,7 @@ import functools
 import os
 import shlex
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,11 @@ class Target:
             raise click.UsageError("Name your app with -A module:app, or set CELERIAC_APP.")
         return self.app
 
+    @property
+    def is_private(self) -> bool:
+        """An attached app's work belongs on its own broker, so it gets no private Redis unasked."""
+        return not (self.app.given_url() or self.app.service.attached)
+
     def command(self, verb: str, *arguments: str) -> str:
         """Another command on the same app, for hints."""
         flags = ["-A", self.spec] if self.spec else ["--name", self.name] if self.name else []
@@ -47,7 +53,7 @@ class Target:
         """With no URL, this folder's private Redis runs meanwhile, if it has one or `create` is set."""
         from celeriac.local.redis import FOLDER, private_redis
 
-        if self.app.given_url() or not (create or Path(FOLDER).is_dir()):
+        if not self.is_private or not (create or Path(FOLDER).is_dir()):
             yield self.app
         else:
             with private_redis(Path(FOLDER)) as url, self.app.connected_to(url):
@@ -100,9 +106,9 @@ def _load(spec: str) -> "Celeriac":
         if os.environ.get("DJANGO_SETTINGS_MODULE"):
             importlib.import_module("django").setup()
         module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
+            raise ConfigError(f"{name} cannot be imported.\n{_own_frames(error)}") from None
         raise ConfigError(
             f"There is no module {name!r} here. Run this in its folder, with -A module:app."
         ) from None
@@ -111,3 +117,13 @@ def _load(spec: str) -> "Celeriac":
         return apps[attribute or min(apps)]
     choices = " or ".join(f"-A {name}:{key}" for key in apps) or "-A with the module that makes `Celeriac()`"
     raise ConfigError(f"{spec!r} does not name one Celeriac app. Use {choices}.")
+
+
+def _own_frames(error: Exception) -> str:
+    """The traceback, without the frames of Python's importer and of Celeriac."""
+    ours = tuple(sys.modules[package].__path__[0] for package in ("celeriac", "celeriac_workers"))
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [
+        f for f in shown.stack if "importlib" not in f.filename and not f.filename.startswith(ours)
+    ]
+    return "".join(shown.format()).rstrip()

@@ -33,8 +33,9 @@ def tour() -> int:
         if code := follow(target, run, as_json=False, alone=True):
             return code
         display.print_work(engine_loop.wait(conversation.load(app.storage, run.id)))
-        click.echo("\nStored reminders:")
-        for when, content in reminders.stored_reminders(run.id):
+        stored = reminders.stored_reminders(run.id)
+        click.echo("\nStored reminders:" if stored else "\nThe model stored no reminder.")
+        for when, content in stored:
             click.echo(f"  {when}  {printable(content)}")
     return 0
 

@@ -9,6 +9,7 @@ from dateutil import parser
 from dateutil.relativedelta import relativedelta
 
 from celeriac.app import Celeriac
+from celeriac.runs.records import Budget
 from celeriac_workers.engine.location import ask
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import ToolError
@@ -55,13 +56,13 @@ async def set_reminder(content: str, timestamp: str, context: Context) -> str:
     """
     when = _read(timestamp).isoformat()
     await asyncio.sleep(0.3)  # As long as a calendar service might take, so that the overlap shows.
-    # Under the call's id, so running it twice stores one reminder.
-    await _redis("HSET", f"reminders:{context.run_id}", context.call_id, msgspec.json.encode([when, content]))
+    # In a set, so neither a retry nor a model that repeats itself stores it twice.
+    await _redis("SADD", f"reminders:{context.run_id}", msgspec.json.encode([when, content]))
     return f"Reminder set for {when}: {content}"
 
 
 def stored_reminders(run_id: str) -> list[tuple[str, str]]:
-    stored = engine_loop.wait(_redis("HVALS", f"reminders:{run_id}"))
+    stored = engine_loop.wait(_redis("SMEMBERS", f"reminders:{run_id}"))
     return sorted(msgspec.json.decode(reminder, type=tuple[str, str]) for reminder in stored)
 
 
@@ -78,4 +79,5 @@ assistant = app.agent(
     "assistant",
     tools=[get_current_datetime, add_duration_to_datetime, set_reminder],
     system="You set reminders. Check today's date first. Set several reminders with one batch_tool call.",
+    budget=Budget(turns=10),
 )

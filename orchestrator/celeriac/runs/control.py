@@ -40,6 +40,7 @@ async def _next(notice: asyncio.Event, longest: float = _LOOK_AGAIN) -> None:
 
 
 async def answer(storage: Storage, run_id: str, timeout: float | None) -> bytes:
+    prompts.expect(InvalidInput, timeout=(timeout, float | int | None))
     with _notices(storage, f"status:{run_id}") as notice:
         try:
             # Even a timeout of zero leaves time for one look.

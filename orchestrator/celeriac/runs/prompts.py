@@ -1,8 +1,11 @@
-"""What callers hand in: prompts, ids and context. All is checked here, before anything is stored."""
+"""What callers hand in: prompts, ids, context and ages. All is checked here, before anything is stored."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from datetime import timedelta
+from types import NoneType
+from typing import Any, get_args
 
 import msgspec
 
@@ -10,12 +13,15 @@ from celeriac.claude.reply import dump
 from celeriac.errors import InvalidInput
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools import media, results
+from celeriac_workers.tools.context import seconds
 
 Prompt = str | Sequence[str | media.File | Mapping[str, Any]]
 MAX_PROMPT_BYTES = 15_000_000
 MAX_PROMPT_ATTACHMENTS = 100
 LIMITS = f"the limit of {MAX_PROMPT_BYTES // 10**6} MB and {MAX_PROMPT_ATTACHMENTS} attachments"
 MAX_CONTEXT_BYTES = 1_000_000
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_AGE = re.compile(r"(\d*\.?\d+) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)")
 
 # The fields that a block must have, and those that it may.
 _BLOCKS = {
@@ -118,3 +124,22 @@ def check_position(after: int | str | None) -> int:
     if not str(after or 0).strip().isdecimal():
         raise InvalidInput(f"after={after!r} is not an event's id. Pass the last `event.id` that you saw.")
     return min(int(after or 0), 2**40)
+
+
+def read_age(age: timedelta | float | str) -> float:
+    """In seconds."""
+    if isinstance(age, str) and (found := _AGE.fullmatch(age.strip().lower())):
+        return float(found[1]) * _SECONDS[found[2][0]]
+    if isinstance(age, timedelta | int | float) and 0 <= seconds(age) < 1e10:
+        return seconds(age)
+    raise InvalidInput(
+        f"{age!r} is no length of time. Write it with a unit: 90s, 30m (minutes), 12h, 30d or 4w."
+    )
+
+
+def expect(error: type[Exception], **given: tuple[object, Any]) -> None:
+    """Each keyword is an argument, with its value and the types that it takes."""
+    for name, (value, kind) in given.items():
+        if not isinstance(value, kind):
+            wanted = " or ".join(k.__name__ for k in get_args(kind) or [kind] if k is not NoneType)
+            raise error(f"{name}= takes {wanted}, not {type(value).__name__}.")

@@ -37,7 +37,13 @@ class Harness(contextlib.ExitStack):
 
     def pending(self, run: Run[Any]) -> list[Call]:
         """Wait until the run can go no further without a person, and return the calls that need one."""
-        return wait_until(lambda: run.pending() if run.status == "waiting" else None, "a pending call")
+
+        def pending() -> list[Call] | None:
+            if not (status := run.status).moves_by_itself:
+                raise AssertionError(f"Run {run.id} is {status}, and no call is pending. {run.reason or ''}")
+            return run.pending() if status == "waiting" else None
+
+        return wait_until(pending, "a pending call")
 
     def skip_sleep(self, run: Run[Any]) -> None:
         """Wait until the run or a sub-agent sleeps, and wake it."""

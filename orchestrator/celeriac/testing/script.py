@@ -96,8 +96,15 @@ class Transcript:
 
     @property
     def outputs(self) -> list[Any]:
-        """For a single batch: each item's output, or its error."""
-        return [item.get("output", item.get("error")) for item in self.results[0]]
+        """Each call's output or error, in order, whether it was made in a batch or by itself."""
+        names = {
+            b["id"]: b["name"] for m in self.messages[-2:-1] for b in m["content"] if b["type"] == "tool_use"
+        }
+        outputs = []
+        for block, result in zip(self.tool_results, self.results, strict=True):
+            batched = names.get(block["tool_use_id"]) == "batch_tool" and not block.get("is_error")
+            outputs += [item.get("output", item.get("error")) for item in result] if batched else [result]
+        return outputs
 
 
 Script = Callable[[Transcript], Any] | Sequence[Any]
@@ -107,6 +114,8 @@ Script = Callable[[Transcript], Any] | Sequence[Any]
 def pick(script: Script, transcript: Transcript) -> Reply | Error:
     if callable(script):
         chosen = script(transcript)
+    elif isinstance(script, str):
+        chosen = script
     elif transcript.turn < len(script):
         chosen = script[transcript.turn]
         chosen = chosen(transcript) if callable(chosen) else chosen

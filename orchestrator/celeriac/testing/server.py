@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import traceback
 from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any, Self
@@ -139,7 +140,7 @@ class ScriptedClaude:
         try:
             return pick(self.script, transcript)
         except Exception as error:
-            raise rules.Refused(f"The script failed: {error!r}") from error
+            raise rules.Refused(f"The script failed:\n{traceback.format_exc(-2)}") from error
 
     def _blocks(self, transcript: Transcript, history: History, reply: Reply) -> list[Block]:
         """The script's blocks with what the API adds: a summary when one is due, thinking, and ids."""

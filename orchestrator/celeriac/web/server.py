@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,7 @@ def serve(app: Celeriac, flags: Sequence[str]) -> None:
         )
     command.extract_settings()
     command.setup_logging()
+    logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # It warns whenever no worker is up yet.
     engine_loop.wait(check_redis(app.service))
 
     urls.handlers[:0] = [

@@ -3,7 +3,7 @@
 import gc
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from celery import signals
@@ -15,10 +15,7 @@ from celeriac_workers.runtime.runner import DEFAULT_SLOTS
 from celeriac_workers.runtime.service import Service
 
 
-def run_worker(load: Callable[[], Service], flags: Sequence[str]) -> None:
-    gc.disable()  # Imports make much and drop little, and collecting meanwhile slows the start.
-    service = load()
-    service.locate()
+def run_worker(service: Service, flags: Sequence[str]) -> None:
     signals.celeryd_after_setup.connect(_collect_again)
     defaults = []
     if not service.attached:

@@ -16,12 +16,10 @@ from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
 from celeriac_workers.runtime.service import Service
 from celeriac_workers.telemetry import log
 
-_DRAIN = 5.0
-
 
 @contextlib.contextmanager
-def embedded_worker(service: Service, slots: int = DEFAULT_SLOTS) -> Iterator[None]:
-    """On leaving, calls under way get a few seconds to end. Those that do not are handed back as lost."""
+def embedded_worker(service: Service, slots: int = DEFAULT_SLOTS, grace: float | None = 5) -> Iterator[None]:
+    """On leaving, calls under way get `grace` seconds to end. Those that do not are handed back as lost."""
     if warning := engine_loop.wait(check_redis(service)).warning():
         log.warning("%s", warning)
     worker = _Worker(service, slots)
@@ -29,7 +27,7 @@ def embedded_worker(service: Service, slots: int = DEFAULT_SLOTS) -> Iterator[No
     try:
         yield
     finally:
-        engine_loop.wait(worker.stop())
+        engine_loop.wait(worker.stop(grace))
 
 
 class _Worker:
@@ -48,15 +46,15 @@ class _Worker:
     async def _make_runner(self) -> Runner:
         return Runner(self._service, self._queues, self._slots, self._run_other_task)
 
-    async def stop(self) -> None:
+    async def stop(self, grace: float | None) -> None:
         self._runner.close()
         for lane in self._runner.lanes:
             await lane.interrupt()
         for timer, queue, message in self._countdowns.values():
             timer.cancel()
             self._runner.put_back(queue, message)
-        await asyncio.wait([drain := asyncio.ensure_future(self._runner.drain())], timeout=_DRAIN)
-        drain.cancel()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._runner.drain(), grace)
 
     def _run_other_task(self, queue: str, message: dict[str, Any], done: Callable[[], None]) -> None:
         headers = message["headers"]

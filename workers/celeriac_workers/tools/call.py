@@ -103,6 +103,8 @@ class _Call:
         return None
 
     def finish(self, value: Any) -> None:
+        if inspect.isgenerator(value):  # Its body runs only now, so what it raises is the tool's error.
+            value = _reporting_errors(value)
         if isinstance(value, Verdict):
             self.verdict = value
         elif isinstance(value, Deferred):
@@ -112,9 +114,22 @@ class _Call:
         else:
             try:
                 self.verdict = jobs.returned(*results.encode(value))
+            except _GeneratorFailed as failed:
+                self.verdict = verdict_for(failed.args[0])
             except Exception as error:
                 text = f"The tool did run, but its result cannot be sent: {_message(error)}."
                 self.verdict = jobs.failed(text, label="UnusableResult", trace=_trace(error))
+
+
+class _GeneratorFailed(Exception):
+    pass
+
+
+def _reporting_errors(items: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from items
+    except Exception as error:
+        raise _GeneratorFailed(error) from None
 
 
 def invalid(tool: Tool, error: InvalidArguments) -> str:

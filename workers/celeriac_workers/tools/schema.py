@@ -1,8 +1,10 @@
 """From a function's signature and docstring to a JSON schema, and from JSON to its arguments."""
 
 import contextlib
+import functools
 import inspect
 import json
+import types
 import typing
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Protocol
@@ -37,7 +39,10 @@ class _WithoutTitles(GenerateJsonSchema):
 class FunctionParameters:
     def __init__(self, function: Callable[..., Any], tool: str) -> None:
         self.context: list[str] = []
-        described = {p.arg_name: p.description for p in docstring_parser.parse(function.__doc__ or "").params}
+        described = {
+            p.arg_name: p.description
+            for p in docstring_parser.parse(getattr(function, "func", function).__doc__ or "").params
+        }
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
         for name, hint, default in _parameters(function, tool):
@@ -52,6 +57,10 @@ class FunctionParameters:
         try:
             self._model, self.schema = _build(tool, fields)
         except pydantic.PydanticUserError as error:
+            if error.code == "typed-dict-version":
+                raise DefinitionError(
+                    f"Tool '{tool}': before Python 3.12, import TypedDict from typing_extensions."
+                ) from None
             culprit = next(self._names[f] for f in fields if not _is_supported(fields[f]))
             raise DefinitionError(
                 f"Tool '{tool}': Claude cannot send a value for the type of parameter '{culprit}'. Use "
@@ -69,24 +78,33 @@ class FunctionParameters:
         return {self._names[field]: value for field, value in model.__dict__.items()}
 
 
-def _parameters(function: Callable[..., Any], tool: str) -> Iterator[tuple[str, Any, Any]]:
+def _parameters(function: Any, tool: str) -> Iterator[tuple[str, Any, Any]]:
+    # What a partial has bound stays bound, and hidden from Claude.
+    inner, bound = (
+        (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+    )
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+    # Only their hints: the return type may well be imported for type checkers alone.
+    hinted = types.SimpleNamespace(
+        __annotations__={p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    )
+    inner = inspect.unwrap(inner)
+    scope = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)
     try:
-        signature = inspect.signature(function, eval_str=True)
+        hints = typing.get_type_hints(hinted, scope, include_extras=True)
     except NameError as error:
         raise DefinitionError(
             f"Tool '{tool}': a type hint cannot be resolved ({error}). Define or import it at module level."
         ) from error
-    for p in signature.parameters.values():
+    if parameters and parameters[0].name in ("self", "cls"):
+        raise DefinitionError(f"Tool '{tool}' is a method with no object. Use app.tool(instance.{tool}).")
+    for p in parameters:
         if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise DefinitionError(
                 f"Tool '{tool}': Claude passes arguments by name, so it cannot fill '{p}'. "
                 "Give the function named parameters, or take a list or a dict."
             )
-        yield (
-            p.name,
-            Any if p.annotation is p.empty else p.annotation,
-            ... if p.default is p.empty else p.default,
-        )
+        yield p.name, hints.get(p.name, Any), ... if p.default is p.empty else p.default
 
 
 def _build(name: str, fields: dict[str, Any]) -> tuple[type[pydantic.BaseModel], Schema]:
@@ -133,8 +151,8 @@ def decode_containers(schema: Schema, arguments: bytes) -> dict[str, Any]:
     """Models sometimes send a list or an object as a JSON string. Decode it where no string is wanted."""
     given: dict[str, Any] = json.loads(arguments)
     for name in given.keys() & schema["properties"]:
-        types = [node.get("type") for node in _alternatives(schema, schema["properties"][name])]
-        if isinstance(given[name], str) and "string" not in types and ("array" in types or "object" in types):
+        kinds = [node.get("type") for node in _alternatives(schema, schema["properties"][name])]
+        if isinstance(given[name], str) and "string" not in kinds and ("array" in kinds or "object" in kinds):
             with contextlib.suppress(ValueError, RecursionError):
                 given[name] = json.loads(given[name])
     return given

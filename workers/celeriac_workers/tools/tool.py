@@ -1,5 +1,6 @@
 """A tool: a function, its parameters and its options."""
 
+import functools
 import hashlib
 import inspect
 import operator
@@ -12,6 +13,7 @@ from celeriac_workers.tools.options import Options, check_options
 from celeriac_workers.tools.schema import FunctionParameters, Parameters, describe
 
 Arguments = dict[str, Any]
+_ALL_ARGUMENTS = ("arguments", "args", "a", "kwargs", "kw", "params", "_")
 
 
 class Tool:
@@ -34,8 +36,12 @@ class Tool:
                 f"{function!r} cannot be a tool. Pass a function, a Celery task or a @beta_tool; "
                 "options are keywords, as in @app.tool(name='search')."
             )
-        defaults = {"name": getattr(function, "__name__", None), "description": describe(function)}
-        options = check_options(defaults | given)
+        inner = function.func if isinstance(function, functools.partial) else function
+        options = check_options(
+            {"name": getattr(inner, "__name__", None), "description": describe(inner)} | given
+        )
+        if inspect.isasyncgenfunction(function):
+            raise DefinitionError(f"Tool '{options.name}' is an async generator. Return a list instead.")
         return cls(function, options, FunctionParameters(function, options.name))
 
     @classmethod
@@ -87,11 +93,12 @@ class Tool:
                 return lambda arguments: source(**arguments)
             if not unfilled:
                 return lambda arguments: source(**{name: arguments.get(name) for name in named})
-            if len(taken) == 1:
+            # By its name only: a misspelt argument that got the dict instead could open a gate.
+            if len(taken) == 1 and unfilled[0].name in _ALL_ARGUMENTS:
                 return source
         raise DefinitionError(
             f"Tool '{self.name}': {option}={source!r} does not fit its parameters ({', '.join(known)}). "
-            "Use a plain function that takes some of them by name, or all of them as one dict."
+            "Use a plain function that takes some of them by name, or all of them as the dict `arguments`."
         )
 
 

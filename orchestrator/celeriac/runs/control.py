@@ -143,6 +143,7 @@ async def send(storage: Storage, run_id: str, blocks: list[dict[str, Any]]) -> N
 
 
 async def resume(storage: Storage, run_id: str, budget: Budget | None) -> None:
+    prompts.expect(InvalidInput, budget=(budget, Budget | None))
     refusal = (
         await storage.change("resume", {"id": run_id, "budget": budget.limits() if budget else {}})
     ).value

@@ -20,9 +20,10 @@ SYSTEMS = {
     "dbos_steps": ("DBOS, steps", "postgres"),
     "sdk_runner": ("SDK runner", None),
 }
+WARM_UP = 3  # Seconds.
 # Runs at once, turns, calls per turn, and how often it is measured.
 ROWS = {
-    "One round of 1 call": (1, 1, 1, 60),
+    "One round of 1 call": (1, 1, 1, 200),
     "One round of 100": (1, 1, 100, 15),
     "One round of 1,000": (1, 1, 1000, 5),
     "20 turns of 8": (1, 20, 8, 9),
@@ -35,6 +36,10 @@ def measure(system: str) -> dict[str, list[float]]:
     timings: dict[str, list[float]] = {}
     serve = importlib.import_module(f"benchmarks.systems.{system}").serve
     with tempfile.TemporaryDirectory() as name, servers.model(Path(name)), serve(Path(name)) as run_all:
+        run_all([work.prompt(1, 1)])  # Returns once the worker is up.
+        warm_at = time.monotonic() + WARM_UP
+        while time.monotonic() < warm_at:
+            run_all([work.prompt(1, 1)])
         for row, (runs, turns, calls, repeats) in ROWS.items():
             for _ in range(repeats + 1):
                 began = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from celery.utils.nodenames import anon_nodename
@@ -18,6 +19,8 @@ class RedisBroker:
     def __init__(self, app: Any, name: str, store: Store) -> None:
         self._app, self._name, self._store = app, name, store
         self._origin = anon_nodename()
+        self.offer: Callable[[str, bytes], bool] = lambda queue, message: False
+        """Set by this process's pool, which takes a turn or a lone call with no trip through Redis."""
         self._last: asyncio.Future[Any] | None = None
 
     def publish(self, nudges: list[Nudge]) -> None:
@@ -25,6 +28,12 @@ class RedisBroker:
         for signature in canvas.due_signatures(self._app, self._name, nudges):
             by_queue[signature["options"]["queue"]].append(wire.task_message(signature, self._origin))
         for queue, messages in by_queue.items():
+            if (
+                len(nudges) == 1
+                and nudges[0].job.endswith(("-body", "-0"))
+                and self.offer(queue, messages[0])
+            ):
+                continue
             # Another queue is on an attached app's broker, which its workers' rescuer can reach.
             if queue.startswith(f"{self._name}."):
                 self._last = self._store.call("push", {"queue": queue}, *messages, patient=True)

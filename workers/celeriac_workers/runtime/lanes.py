@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import random
 from collections.abc import Callable
 
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
 from celeriac_workers.engine.location import Location, ask
@@ -12,6 +14,7 @@ from celeriac_workers.loops import spawn
 
 _BLOCK = 0.25
 _MOST_AT_ONCE = 256
+_ROOMY = 16  # With this many free slots, one is kept for `offer`.
 
 
 class Lane:
@@ -24,7 +27,7 @@ class Lane:
         slots: int,
         take: Callable[["Lane", str, bytes], None],
     ) -> None:
-        self.slots, self.busy = slots, 0
+        self.slots, self.busy, self._asked = slots, 0, 0
         self._location, self._queues, self._take = location, queues, take
         self._freed = asyncio.Event()
         self._open, self._client_id = True, 0
@@ -32,6 +35,14 @@ class Lane:
 
     def occupy(self) -> None:
         self.busy += 1
+
+    def offer(self, queue: str, message: bytes) -> bool:
+        """Take a message directly, if a slot is free beyond those that the fetch under way may fill."""
+        taken = self._open and 0 < self._asked < self.slots - self.busy and queue in self._queues()
+        if taken:
+            self.occupy()
+            self._take(self, queue, message)
+        return taken
 
     def free(self) -> None:
         self.busy -= 1
@@ -71,24 +82,27 @@ class Lane:
                 try:
                     with contextlib.suppress(ResponseError):
                         self._client_id = await ask(connection, "CLIENT", "ID")
-                    turn = 0
                     while self._open:
-                        room, queues = min(self.slots - self.busy, _MOST_AT_ONCE), self._queues()
-                        if room <= 0:
-                            await self._wait_for_a_slot()
-                            continue
-                        if not queues:
-                            await asyncio.sleep(_BLOCK)
-                            continue
-                        turn = (turn + 1) % len(queues)  # Each queue gets to be first.
-                        keys = queues[turn:] + queues[:turn]
-                        async with asyncio.timeout(10):
-                            popped = await ask(
-                                connection, "BLMPOP", _BLOCK, len(keys), *keys, "RIGHT", "COUNT", room
-                            )
-                        for message in popped[1] if popped else ():
-                            self.occupy()
-                            self._take(self, popped[0].decode(), message)
+                        await self._fetch_once(connection)
                 finally:
                     await connection.disconnect(nowait=True)
             await asyncio.sleep(0.1 * self._open)
+
+    async def _fetch_once(self, connection: AbstractConnection) -> None:
+        room, queues = min(self.slots - self.busy, _MOST_AT_ONCE), self._queues()
+        if room <= 0:
+            return await self._wait_for_a_slot()
+        if not queues:
+            return await asyncio.sleep(_BLOCK)
+        random.shuffle(queues)  # Each queue gets to be first.
+        self._asked = room - 1 if room >= _ROOMY else room
+        try:
+            async with asyncio.timeout(10):
+                popped = await ask(
+                    connection, "BLMPOP", _BLOCK, len(queues), *queues, "RIGHT", "COUNT", self._asked
+                )
+        finally:
+            self._asked = 0
+        for message in popped[1] if popped else ():
+            self.occupy()
+            self._take(self, popped[0].decode(), message)

@@ -15,6 +15,7 @@ from celeriac_workers.engine import jobs
 from celeriac_workers.engine.jobs import Claim
 from celeriac_workers.loops import engine_loop, spawn
 from celeriac_workers.runtime import canvas
+from celeriac_workers.runtime.brokers import RedisBroker
 from celeriac_workers.runtime.lanes import Lane
 from celeriac_workers.runtime.service import Service
 from celeriac_workers.runtime.task_events import TaskEvents
@@ -50,6 +51,8 @@ class Runner:
             self.tool_lane,
             Lane(location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take),
         ]
+        if isinstance(broker := service.node.broker, RedisBroker):
+            broker.offer = lambda queue, message: any(lane.offer(queue, message) for lane in self.lanes)
 
     def close(self) -> None:
         for lane in self.lanes:

@@ -132,6 +132,17 @@ def slot_bound_workers(lab):
 
 
 @case
+def stock_pools(lab):
+    for pool, slots in (("prefork", 4), ("threads", 100)):
+        [worker] = lab.workers(1, "-P", pool, "-c", slots)
+        run(8, 8)
+        one, wide = timed(lambda: run(1, 1), 30), timed(lambda: run(1, 1000), 3)
+        yield f"{pool}: one call {one * 1000:.0f} ms, a round of 1,000 {wide * 1000:,.0f} ms"
+        worker.terminate()
+        worker.wait()
+
+
+@case
 def eight_calls_of_one_second(lab):
     lab.workers(2, "-c", 4)
     yield f"on two workers of four slots: {timed(lambda: run(1, 8, 'work', {'seconds': 1}), 3):.2f} s"

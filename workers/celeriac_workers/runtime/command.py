@@ -3,12 +3,11 @@
 import gc
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from celery import signals
-from celery.bin.base import CLIContext
-from celery.bin.worker import worker
 
 from celeriac_workers.runtime.pool import Pool
 from celeriac_workers.runtime.runner import DEFAULT_SLOTS
@@ -16,6 +15,13 @@ from celeriac_workers.runtime.service import Service
 
 
 def run_worker(service: Service, flags: Sequence[str]) -> None:
+    # Celery would load Pygments to colour the output of other commands, and does without it.
+    sys.modules.setdefault("pygments", None)  # type: ignore[arg-type]
+    from celery.bin.base import CLIContext
+    from celery.bin.worker import worker
+
+    if sys.modules["pygments"] is None:
+        del sys.modules["pygments"]
     signals.celeryd_after_setup.connect(_collect_again)
     defaults = []
     if not service.attached:

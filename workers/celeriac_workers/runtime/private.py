@@ -16,14 +16,26 @@ from redis.exceptions import OutOfMemoryError
 from celeriac_workers.engine.location import KEEPALIVE, Location
 
 
+def _is_job(message: Any) -> bool:
+    task = message.headers.get("task", "") if message else ""
+    return task.startswith("celeriac.") and task.endswith((".turn", ".call"))
+
+
 class _QoS(redis_transport.QoS):
-    """Keeps a worker going when Redis is too full for kombu's copies of unacknowledged messages."""
+    """kombu copies each unacknowledged message to Redis. Jobs need no copy: the rescuer sends them again.
+
+    Other tasks go without one when Redis is too full for it, so that the worker keeps going.
+    """
 
     def append(self, message: Any, delivery_tag: str) -> None:
-        try:
-            super().append(message, delivery_tag)
-        except OutOfMemoryError:
-            virtual.QoS.append(self, message, delivery_tag)
+        if not _is_job(message):
+            with contextlib.suppress(OutOfMemoryError):
+                return super().append(message, delivery_tag)  # type: ignore[no-any-return]
+        virtual.QoS.append(self, message, delivery_tag)
+
+    def ack(self, delivery_tag: str) -> None:
+        keeper = virtual.QoS if _is_job(self._delivered.get(delivery_tag)) else redis_transport.QoS
+        keeper.ack(self, delivery_tag)
 
     def restore_visible(self, *args: Any, **kwargs: Any) -> None:
         with contextlib.suppress(OutOfMemoryError):

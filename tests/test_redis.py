@@ -251,3 +251,13 @@ def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, m
     assert run.result(PATIENCE) == run.fork().result(PATIENCE) == "Done."
     assert [made.failure for made in run.calls()] == [None] * 102 + ["cancelled"]
     assert (len((tmp_path / "ledger").read_text().splitlines()), run.usage.turns) == (202, 4)
+
+
+def test_a_timeout_of_zero_gives_the_answer_of_an_ended_run_even_from_a_slow_server(own):
+    own.worker()
+    done, waiting = own.start("Done."), own.start(call("gated", tag="g"))
+    done.result(PATIENCE)
+    own.redis.client.client_pause(300)
+    assert done.result(0) == "Done."
+    with pytest.raises(TimeoutError, match="It goes on"):
+        waiting.result(0)

@@ -10,7 +10,15 @@ import msgspec
 
 from celeriac import events
 from celeriac.claude.reply import dump
-from celeriac.errors import Conflict, InvalidInput, NotFound, RunCancelled, RunFailed, RunPaused
+from celeriac.errors import (
+    Conflict,
+    InvalidInput,
+    NotFound,
+    RedisUnavailable,
+    RunCancelled,
+    RunFailed,
+    RunPaused,
+)
 from celeriac.runs import prompts
 from celeriac.runs.gather import gather
 from celeriac.runs.records import Budget, Call, JobRecord, RunRecord, Status, read_round
@@ -41,17 +49,17 @@ async def _next(notice: asyncio.Event, longest: float = _LOOK_AGAIN) -> None:
 
 async def answer(storage: Storage, run_id: str, timeout: float | None) -> bytes:
     prompts.expect(InvalidInput, timeout=(timeout, float | int | None))
-    with _notices(storage, f"status:{run_id}") as notice:
-        try:
-            # Even a timeout of zero leaves time for one look.
-            async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)):
-                await _next(notice, 0.02)  # The subscription has begun, so nothing is missed from here on.
-                while (state := await storage.state(run_id))[0].status.moves_by_itself:
-                    await _next(notice)
-        except TimeoutError:
-            raise TimeoutError(
-                f"Run {run_id} has no answer after {timeout} s. It goes on; ask again later."
-            ) from None
+    state = None
+    with _notices(storage, f"status:{run_id}") as notice, contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await _next(notice, 0.02)  # The subscription has begun, so nothing is missed from here on.
+            while (state := await storage.state(run_id))[0].status.moves_by_itself:
+                await _next(notice)
+    if state is None:  # However short the timeout, a run that has ended gives its answer.
+        with contextlib.suppress(RedisUnavailable):
+            state = await Storage(storage.node).state(run_id)
+    if state is None or state[0].status.moves_by_itself:
+        raise TimeoutError(f"Run {run_id} has no answer after {timeout} s. It goes on; ask again later.")
     record, output = state
     if record.status in _ERRORS:
         raise _ERRORS[record.status](run_id, record.reason or "")

@@ -19,7 +19,7 @@ from celeriac.claude.params import check_params, check_system
 from celeriac.claude.prices import Price, price_of
 from celeriac.claude.request import DEFAULT_MODEL
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput, RedisFull, RedisUnavailable
-from celeriac.local.redis import FOLDER, private_redis, running_url
+from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.registry import Registry
 from celeriac.runs import archive, prompts
 from celeriac.runs.gather import DEFAULT_RESULTS_BYTES
@@ -72,12 +72,12 @@ class Celeriac:
             raise DefinitionError(
                 "client= takes a factory, so that each worker makes its own: client=lambda: Anthropic()."
             )
-        if retention is not None and not prompts.read_age(retention) > 0:
+        upkeep = {} if retention is None else {"retention": prompts.read_age(retention)}
+        if upkeep.get("retention") == 0:
             raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
         self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
         self._local_url: str | None = None
         registry = self.registry = Registry(lambda: self.service, celery, client or default_client)
-        upkeep = {} if retention is None else {"retention": prompts.read_age(retention)}
         work = Work(SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep)
         self.service = Service(name, self._locate, work, celery, turn_queue)
         self.celery = self.service.celery
@@ -225,8 +225,7 @@ class Celeriac:
         """Run a worker inside this process and, unless there is a URL, a private Redis in `folder`."""
         if not isinstance(slots, int) or slots < 1:
             raise InvalidInput(f"slots={slots!r} would run no tool. Give a number from 1.")
-        url = None if self.service.attached else self.given_url()
-        redis = contextlib.nullcontext(url) if url else private_redis(Path(folder))
+        redis = given_or_private(None if self.service.attached else self.given_url(), folder)
         with redis as url, self.connected_to(url), embedded_worker(self.service, slots):
             yield self
 

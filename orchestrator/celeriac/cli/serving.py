@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-from pathlib import Path
 
 import click
 
@@ -26,14 +25,14 @@ def worker(target: Target, flags: tuple[str, ...]) -> None:
 
     maybe_patch_concurrency(["worker", *flags])  # gevent must patch before the app is imported.
     gc.disable()  # Imports make much and drop little. `run_worker` turns it on again.
-    from celeriac.local.redis import FOLDER, private_redis
+    from celeriac.local.redis import given_or_private
     from celeriac_workers.runtime.command import run_worker
 
     end_with_parent()
     app = target.required()
     app.service.locate()
     # A private Redis that it has joined must not end under it.
-    with contextlib.nullcontext() if app.given_url() else private_redis(Path(FOLDER)):
+    with given_or_private(app.given_url()):
         run_worker(app.service, flags)
 
 
@@ -58,10 +57,9 @@ def dev(target: Target, port: int) -> None:
     """Run Redis, Flower and a worker that reloads when code changes."""
     import watchfiles
 
-    from celeriac.local.redis import FOLDER, private_redis
+    from celeriac.local.redis import given_or_private
 
-    url = target.required().given_url()
-    redis = contextlib.nullcontext(url) if url else private_redis(Path(FOLDER))
+    redis = given_or_private(target.required().given_url())
     with redis as url, children() as started, contextlib.suppress(KeyboardInterrupt):
         env = {"CELERIAC_URL": url, "CELERIAC_APP": str(target.spec)}
         started.start("flower", f"--port={port}", env=env)

@@ -35,6 +35,12 @@ def running_url(folder: Path) -> str | None:
     return f"unix://{path}"
 
 
+def given_or_private(
+    url: str | None, folder: str | os.PathLike[str] = FOLDER
+) -> contextlib.AbstractContextManager[str]:
+    return contextlib.nullcontext(url) if url else private_redis(Path(folder))
+
+
 @contextlib.contextmanager
 def private_redis(folder: Path) -> Iterator[str]:
     """Yields its URL."""

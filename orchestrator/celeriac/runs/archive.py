@@ -128,8 +128,9 @@ async def import_run(storage: Storage, exported: str) -> str:
         family = [msgspec.json.decode(line, type=StoredRun) for line in lines[1:]]
         if header.format != FORMAT or not family or len(family) != header.runs:
             raise msgspec.ValidationError(f"it holds {len(family)} of {header.runs} runs")
+        ids = {run.id for run in family}
         for run in family:
-            _check(run, {member.id for member in family})
+            _check(run, ids)
     except (msgspec.DecodeError, KeyError, IndexError) as error:
         raise InvalidInput(f"This is not a whole Celeriac export ({error}). Export the run again.") from error
     for field in ("parent", "call", "depth"):  # A sub-agent exported alone stands alone.

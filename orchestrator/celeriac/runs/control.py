@@ -21,7 +21,7 @@ from celeriac.errors import (
 )
 from celeriac.runs import prompts
 from celeriac.runs.gather import gather
-from celeriac.runs.records import Budget, Call, JobRecord, RunRecord, Status, read_round
+from celeriac.runs.records import Budget, Call, JobRecord, Status, read_round
 from celeriac.runs.storage import Storage
 from celeriac_workers.text import repair
 
@@ -91,13 +91,10 @@ async def messages(storage: Storage, run_id: str) -> list[dict[str, Any]]:
     history: list[dict[str, Any]] = [msgspec.json.decode(message) for message in log]
     # Results enter the log with the next turn. A run that stopped before it shows them as they will be.
     if (record := read_round(doc)).ungathered and not record.open:
-        history.append({"role": "user", "content": await results_of(storage, run, run.round, run.turn)})
+        found = await storage.call("outcomes", {"round": run.round, "budget": run.results_bytes})
+        results = await gather(storage, run.round, run.turn, run.results_bytes, found.blobs)
+        history.append({"role": "user", "content": results})
     return history
-
-
-async def results_of(storage: Storage, run: RunRecord, round_id: str, turn: int) -> list[dict[str, Any]]:
-    found = await storage.call("outcomes", {"round": round_id, "budget": run.results_bytes})
-    return await gather(storage, round_id, turn, run.results_bytes, found.blobs)
 
 
 async def describe_calls(storage: Storage, run_id: str, jobs: list[JobRecord]) -> list[Call]:

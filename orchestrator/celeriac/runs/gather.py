@@ -5,7 +5,7 @@ even that is too much, failures and the first results are listed, and the others
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,14 +63,10 @@ def fit(plan: Plan, outcomes: list[Outcome], turn: int, budget: int) -> list[dic
     layout = _Layout(outcomes, turn, high)
     texts = layout.texts(plan)
     if sum(map(len, texts)) > budget:
-        low = 0
         if size_at(0) > budget:
             layout = _digest(plan, outcomes, turn, budget)
         else:
-            while high - low > max(high // 50, 1):
-                middle = (low + high) // 2
-                low, high = (middle, high) if size_at(middle) <= budget else (low, middle)
-            layout = _Layout(outcomes, turn, low)
+            layout = _Layout(outcomes, turn, _largest(lambda length: size_at(length) <= budget, high))
         texts = layout.texts(plan)
     return [
         layout.tool_result(use, node, text.decode()) for (use, node), text in zip(plan, texts, strict=True)
@@ -87,12 +83,20 @@ def _digest(plan: Plan, outcomes: list[Outcome], turn: int, budget: int) -> "_La
         return 0 if seen.setdefault(outcomes[slot].head[:100], slot) == slot else 1
 
     order = sorted(range(len(outcomes)), key=rank)
-    low, high = 0, len(order)
+
+    def listing(count: int) -> _Layout:
+        return _Layout(outcomes, turn, 0, set(order[:count]))
+
+    return listing(_largest(lambda count: sum(map(len, listing(count).texts(plan))) <= budget, len(order)))
+
+
+def _largest(fits: Callable[[int], bool], high: int) -> int:
+    """The largest number below `high` that fits, to within 2%."""
+    low = 0
     while high - low > max(high // 50, 1):
         middle = (low + high) // 2
-        fits = sum(map(len, _Layout(outcomes, turn, 0, set(order[:middle])).texts(plan))) <= budget
-        low, high = (middle, high) if fits else (low, middle)
-    return _Layout(outcomes, turn, 0, set(order[:low]))
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
 
 
 def _slots(node: Node) -> Iterator[int]:

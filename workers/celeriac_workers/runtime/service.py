@@ -46,8 +46,7 @@ class Service:
         base = type("JobTask", (JobTask,), {"service": self})
         for task in (canvas.turn_task(name), canvas.call_task(name)):
             self.celery.task(name=task, base=base, bind=True, shared=False, autoretry_for=())(JobTask.run)
-        if not self.attached:
-            self.declare_queue(turn_queue)
+        self.declare_queue(turn_queue)
         lifecycle.watch(self)
 
     @property

@@ -39,11 +39,11 @@ class Lab(contextlib.ExitStack):
         self.enter_context(servers.model(self.folder))
         os.environ["CELERIAC_URL"] = self.enter_context(servers.redis(self.folder, "always"))
         self.redis = redis.Redis.from_url(os.environ["CELERIAC_URL"])
-        self.callback(ours.app.service.disconnect)
+        self.callback(ours.app.binding.disconnect)
 
     def workers(self, count, *flags):
         def serving():
-            return len(engine_loop.wait(workers(ours.app.storage)))
+            return len(engine_loop.wait(workers(ours.app.store)))
 
         wanted = serving() + count
         started = [self.enter_context(ours.worker(self.folder, *flags)) for _ in range(count)]

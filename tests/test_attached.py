@@ -48,7 +48,7 @@ def rabbitmq(own):
 
 def attach(fleet, broker, backend=None):
     celery, fleet.app, fleet.shop.clerk = theirs.make(broker, backend, fleet.url)
-    fleet.callback(fleet.app.service.disconnect)
+    fleet.callback(fleet.app.binding.disconnect)
     fleet.spec = "support.theirs:celery"
     fleet.env |= {"BROKER": broker} | ({"BACKEND": backend} if backend else {})
     return celery

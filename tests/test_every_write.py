@@ -28,7 +28,7 @@ def run_with_crashes(fleet, points):
         )
         ran = fleet.ledger.count(f"start {point} w")
         assert (write == f"{point} w" and ran == 1) or ("outcome is unknown" in write and ran <= 1), point
-        app.service.disconnect()
+        app.binding.disconnect()
     crasher.kill()
 
 

@@ -19,7 +19,7 @@ EXAMPLES = ROOT / "examples"
 
 def serve(fleet, name, spec, path=EXAMPLES, **env):
     fleet.app, fleet.spec = Celeriac(name, fleet.url), spec
-    fleet.callback(fleet.app.service.disconnect)
+    fleet.callback(fleet.app.binding.disconnect)
     fleet.env |= {"PYTHONPATH": str(path), **env}
 
 

@@ -13,10 +13,10 @@ from celeriac import Celeriac, ConfigError, RedisFull, RedisUnavailable, RunPaus
 from celeriac.local.binary import find_server
 from celeriac.runs import control
 from celeriac.testing import batch, call
-from celeriac_workers.engine import holder
+from celeriac_workers.engine import claimant
+from celeriac_workers.engine.client import OUTAGES, OpClient
 from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.server import Server
-from celeriac_workers.engine.store import OUTAGES, Store
 from celeriac_workers.loops import engine_loop
 from support import shop
 from support.fleet import PATIENCE, Fleet, until
@@ -227,10 +227,10 @@ def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, m
         await send(self, connection, ops, new_work)
         return await send(self, connection, ops, new_work)
 
-    send, made = Store.run, shop.make()
-    monkeypatch.setattr(Store, "run", lose_the_first_reply)
-    monkeypatch.setattr(holder, "_BEAT_EVERY", 0.001)
-    monkeypatch.setattr(holder, "_RECONCILE_EVERY", 1)
+    send, made = OpClient.run, shop.make()
+    monkeypatch.setattr(OpClient, "run", lose_the_first_reply)
+    monkeypatch.setattr(claimant, "_BEAT_EVERY", 0.001)
+    monkeypatch.setattr(claimant, "_RECONCILE_EVERY", 1)
     monkeypatch.setenv("LEDGER", str(tmp_path))
     writes = [call("write", tag=f"w{n}") for n in range(100)]
     first = batch(*writes, call("helper", prompt="Help."), call("gated", tag="g"))
@@ -241,10 +241,10 @@ def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, m
     until(lambda: run.calls()[-1].why == "sleep")
 
     async def cancel_and_send_in_one_batch():
-        storage = made.app.storage
+        store = made.app.store
         await asyncio.gather(
-            storage.change("cancel", {"id": run.id}),
-            control.send(storage, run.id, [{"type": "text", "text": "Again."}]),
+            store.change("cancel", {"id": run.id}),
+            control.send(store, run.id, [{"type": "text", "text": "Again."}]),
         )
 
     engine_loop.wait(cancel_and_send_in_one_batch())

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from celeriac import File, InvalidInput
-from celeriac.runs.early import BatchScanner
 from celeriac.testing import batch, call
+from celeriac.turn.early import BatchScanner
 from celeriac_workers.tools import results
 from support import values
 from support.fleet import PATIENCE, outputs

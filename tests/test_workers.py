@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from celeriac.testing import batch, call
-from celeriac_workers.engine.jobs import Nudge
-from celeriac_workers.runtime import canvas, wire
+from celeriac_workers.celery import canvas, messages
+from celeriac_workers.engine.jobs import Due
 from support import shop
 from support.fleet import PATIENCE, unique, until
 
@@ -40,7 +40,7 @@ def test_apps_with_different_names_never_take_each_others_work(own):
     ours = own.start("Ours.", id="same")
     assert other.clerk.start(own.script("Theirs."), id="same").result(PATIENCE) == "Theirs."
     assert (ours.status, own.requests(ours)) == ("running", [])
-    other.app.service.disconnect()
+    other.app.binding.disconnect()
 
 
 def test_a_rolling_deploy_leaves_a_new_tool_to_the_worker_that_has_it(own, monkeypatch):
@@ -58,7 +58,7 @@ def test_a_rolling_deploy_leaves_a_new_tool_to_the_worker_that_has_it(own, monke
     own.open("go")
     assert "newer" not in [tool["name"] for tool in own.finish(before).body["tools"]]
     assert (before.calls()[0].output, old.popen.wait(PATIENCE)) == ("old", 0)
-    newer.app.service.disconnect()
+    newer.app.binding.disconnect()
 
 
 @pytest.mark.parametrize("pool", ["ours", "prefork"])
@@ -95,11 +95,11 @@ def test_task_events_name_the_tool_and_the_run_and_keep_secrets_out(own, pool):
 
 
 def test_our_messages_equal_those_that_celery_writes(own):
-    nudge = Nudge("0123456789abcdef-3", 1, "run", "shop.tools", "echo", "value=1", 5, 0)
+    nudge = Due("0123456789abcdef-3", 1, "run", "shop.tools", "echo", "value=1", 5, 0)
     [signature] = canvas.due_signatures(own.app.celery, "shop", [nudge])
     signature.apply_async()
     theirs = json.loads(own.redis.client.rpop("shop.tools"))
-    ours = json.loads(wire.task_message(signature, theirs["headers"]["origin"]))
+    ours = json.loads(messages.task_message(signature, theirs["headers"]["origin"]))
     assert json.loads(ours.pop("body")) == json.loads(base64.b64decode(theirs.pop("body")))
     for message in (ours, theirs):
         # Celery also copies every option into the properties, where nothing reads it.

@@ -76,7 +76,7 @@ def serve(folder, queued=True):
     async def run_all(prompts):
         return await asyncio.gather(*(agent(prompt, queued) for prompt in prompts))
 
-    with postgres(folder) as url, asyncio.Runner() as runner:
+    with postgres(folder) as url, asyncio.Dispatcher() as runner:
         DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
 
         async def launch():

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from celeriac.errors import RunCancelled as RunCancelled
     from celeriac.errors import RunFailed as RunFailed
     from celeriac.errors import RunPaused as RunPaused
-    from celeriac.runs.records import Budget as Budget
-    from celeriac.runs.records import Call as Call
-    from celeriac.runs.records import Status as Status
-    from celeriac.runs.records import Usage as Usage
     from celeriac.runs.run import Run as Run
+    from celeriac.store.records import Budget as Budget
+    from celeriac.store.records import Call as Call
+    from celeriac.store.records import Status as Status
+    from celeriac.store.records import Usage as Usage
     from celeriac_workers.telemetry import LogIds as LogIds
     from celeriac_workers.tools.call import ToolError as ToolError
     from celeriac_workers.tools.context import Context as Context
@@ -37,7 +37,7 @@ else:
         "celeriac.claude.prices": "Price",
         "celeriac.errors": "CeleriacError ConfigError Conflict DefinitionError InvalidInput NotFound "
         "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused",
-        "celeriac.runs.records": "Budget Call Status Usage",
+        "celeriac.store.records": "Budget Call Status Usage",
         "celeriac.runs.run": "Run",
         "celeriac_workers.telemetry": "LogIds",
         "celeriac_workers.tools.call": "ToolError",

@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from celeriac import inputs
 from celeriac.builtins import batch
 from celeriac.errors import DefinitionError
-from celeriac.runs import prompts
-from celeriac.runs.records import DEFAULT_BUDGET, Budget
 from celeriac.runs.run import Run
-from celeriac.runs.spec import Spec, freeze
-from celeriac.runs.storage import Storage, new_id
-from celeriac.runs.turn import Setup
+from celeriac.store.records import DEFAULT_BUDGET, Budget
+from celeriac.store.run_store import RunStore, new_id
+from celeriac.store.spec import Spec, freeze
+from celeriac.turn.turn import Setup
 from celeriac_workers import telemetry
+from celeriac_workers.celery.binding import Binding
 from celeriac_workers.engine import jobs
 from celeriac_workers.engine.script import Answer
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.service import Service
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.schema import showable
@@ -58,17 +58,17 @@ class Agent(Generic[Output]):
     """Made by `app.agent(...)`."""
 
     def __init__(
-        self, definition: Definition, toolbox: Toolbox, service: Callable[[], Service], starter: Any
+        self, definition: Definition, toolbox: Toolbox, binding: Callable[[], Binding], starter: Any
     ) -> None:
         self.name, self.definition = definition.name, definition
-        self._toolbox, self._service, self._starter = toolbox, service, starter
+        self._toolbox, self._binding, self._starter = toolbox, binding, starter
         self._frozen: tuple[Spec, str, bytes] | None = None
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
     def start(
-        self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
+        self, prompt: inputs.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
     ) -> Run[Output]:
         """Returns at once. The same `id` twice starts one run. Tools see `context`; Claude does not."""
         start = self._prepare(prompt, id, context)
@@ -76,7 +76,7 @@ class Agent(Generic[Output]):
         return self._run(start.id)
 
     async def astart(
-        self, prompt: prompts.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
+        self, prompt: inputs.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
     ) -> Run[Output]:
         # Attachments are read and shrunk, which takes too long for the caller's loop.
         plain = isinstance(prompt, str)
@@ -90,7 +90,7 @@ class Agent(Generic[Output]):
 
     def start_on_commit(
         self,
-        prompt: prompts.Prompt,
+        prompt: inputs.Prompt,
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -104,20 +104,20 @@ class Agent(Generic[Output]):
         return self._run(start.id)
 
     def signature(
-        self, prompt: prompts.Prompt | None = None, *, context: Mapping[str, Any] | None = None
+        self, prompt: inputs.Prompt | None = None, *, context: Mapping[str, Any] | None = None
     ) -> Any:
         """A Celery signature that starts a run and returns its id, which is the task's.
 
         In a chain, the previous task's result is the prompt, or follows the one given here.
         """
         given = {
-            "prompt": [] if prompt is None else prompts.to_blocks(prompt),
-            "context": prompts.encode_context(context).decode(),
+            "prompt": [] if prompt is None else inputs.to_blocks(prompt),
+            "context": inputs.encode_context(context).decode(),
         }
         return self._starter.signature(
             (),
             {"agent": self.name, **given},
-            queue=self._service().turn_queue,
+            queue=self._binding().turn_queue,
             argsrepr=f"({self.name})",
             kwargsrepr="{}",
         )
@@ -142,25 +142,25 @@ class Agent(Generic[Output]):
         return delegate
 
     def _run(self, run_id: str) -> Run[Output]:
-        return Run(lambda: self._service().node, run_id, self.name, self.definition.setup.output)
+        return Run(lambda: self._binding().connections, run_id, self.name, self.definition.setup.output)
 
-    def _prepare(self, prompt: prompts.Prompt, id: str | None, context: Mapping[str, Any] | None) -> _Start:
-        run_id = new_id() if id is None else prompts.check_id(id)
+    def _prepare(self, prompt: inputs.Prompt, id: str | None, context: Mapping[str, Any] | None) -> _Start:
+        run_id = new_id() if id is None else inputs.check_id(id)
         about = {
             "gen_ai.provider.name": "anthropic",
             "gen_ai.agent.name": self.name,
             "gen_ai.conversation.id": run_id,
         }
         with telemetry.span("invoke_agent", self.name, about) as span:
-            return _Start(run_id, prompts.to_blocks(prompt), prompts.encode_context(context), span.carrier())
+            return _Start(run_id, inputs.to_blocks(prompt), inputs.encode_context(context), span.carrier())
 
     async def _store(self, start: _Start, parent: jobs.Claim | None = None) -> Answer:
-        definition, service = self.definition, self._service()
+        definition, binding = self.definition, self._binding()
         spec, digest, frozen = self._frozen or await asyncio.to_thread(self._freeze)
         run = {
             "agent": self.name,
-            "queue": service.turn_queue,
-            "prompt": prompts.preview(start.blocks),
+            "queue": binding.turn_queue,
+            "prompt": inputs.preview(start.blocks),
             "spec": digest,
             "usage": {},
             "budget": DEFAULT_BUDGET.limits() | definition.budget.limits(),
@@ -168,12 +168,12 @@ class Agent(Generic[Output]):
         }
         optional = {"unsafe": spec.unsafe, "notify": definition.notify, "trace": start.trace}
         args = {"id": start.id, "round": new_id(), "run": run | {k: v for k, v in optional.items() if v}}
-        blobs = (frozen, prompts.user_message(start.blocks), start.context)
+        blobs = (frozen, inputs.user_message(start.blocks), start.context)
         if parent:  # Part of a run under way, so it outlasts an outage and a full Redis.
-            return await Storage(service.node, patient=True).call(
+            return await RunStore(binding.connections, patient=True).call(
                 "start", args | {"claim": parent.ref}, *blobs
             )
-        return await Storage(service.node).change("start", args, *blobs, new_work=True)
+        return await RunStore(binding.connections).change("start", args, *blobs, new_work=True)
 
     def _freeze(self) -> tuple[Spec, str, bytes]:
         """May block, while an MCP server lists its tools."""

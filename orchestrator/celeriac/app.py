@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 import msgspec
 from celery import Celery, Signature, Task
 
+from celeriac import inputs
 from celeriac.agent import Agent, Definition
 from celeriac.builtins import notify as notices
 from celeriac.claude.client import ClientFactory, default_client
@@ -21,17 +22,17 @@ from celeriac.claude.request import DEFAULT_MODEL
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput, RedisFull, RedisUnavailable
 from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.registry import Registry
-from celeriac.runs import archive, prompts
-from celeriac.runs.gather import DEFAULT_RESULTS_BYTES
-from celeriac.runs.records import Budget, RunRecord, read_status
+from celeriac.runs import archive
 from celeriac.runs.run import Run
-from celeriac.runs.storage import SCRIPT, Storage
-from celeriac.runs.turn import Setup
+from celeriac.store.records import Budget, RunRecord, read_status
+from celeriac.store.run_store import SCRIPT, RunStore
+from celeriac.turn.gather import DEFAULT_RESULTS_BYTES
+from celeriac.turn.turn import Setup
+from celeriac_workers.celery.binding import Binding, Handlers
+from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
+from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.embedded import embedded_worker
-from celeriac_workers.runtime.runner import DEFAULT_SLOTS
-from celeriac_workers.runtime.service import Service, Work
 from celeriac_workers.telemetry import log
 from celeriac_workers.tools.options import ToolOptions, check_name
 from celeriac_workers.tools.toolbox import ToolSource
@@ -62,7 +63,7 @@ class Celeriac:
         prices: Mapping[str, Price] | None = None,
         retention: timedelta | float | str | None = None,
     ) -> None:
-        prompts.expect(
+        inputs.expect(
             DefinitionError,
             url=(url, str | None),
             celery=(celery, Celery | None),
@@ -72,15 +73,17 @@ class Celeriac:
             raise DefinitionError(
                 "client= takes a factory, so that each worker makes its own: client=lambda: Anthropic()."
             )
-        upkeep = {} if retention is None else {"retention": prompts.read_age(retention)}
+        upkeep = {} if retention is None else {"retention": inputs.read_age(retention)}
         if upkeep.get("retention") == 0:
             raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
         self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
         self._local_url: str | None = None
-        registry = self.registry = Registry(lambda: self.service, celery, client or default_client)
-        work = Work(SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep)
-        self.service = Service(name, self._locate, work, celery, turn_queue)
-        self.celery = self.service.celery
+        registry = self.registry = Registry(lambda: self.binding, celery, client or default_client)
+        handlers = Handlers(
+            SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep
+        )
+        self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
+        self.celery = self.binding.celery
 
         def start(task: Any, *args: Any, **kwargs: Any) -> str:
             return self._start_from_task(task.request.id, *args, **kwargs)
@@ -152,7 +155,7 @@ class Celeriac:
         registry = self.registry
         if check_name("an agent", name) in registry.agents:
             raise DefinitionError(f"There is an agent named '{name}' already. Choose another name.")
-        prompts.expect(
+        inputs.expect(
             DefinitionError,
             model=(model, str),
             system=(system, str | Sequence | None),
@@ -185,28 +188,28 @@ class Celeriac:
                 f"Agent '{name}' has a budget in dollars, but the price of {unpriced} is not known. "
                 "Give it in Celeriac(prices={model: Price(...)}), or budget tokens."
             )
-        registry.agents[name] = Agent(definition, registry.toolbox, lambda: self.service, self._starter)
+        registry.agents[name] = Agent(definition, registry.toolbox, lambda: self.binding, self._starter)
         return registry.agents[name]
 
     def run(self, id: str) -> Run[Any]:
-        return self._handle(engine_loop.wait(self.storage.run(prompts.check_id(id))))
+        return self._handle(engine_loop.wait(self.store.run(inputs.check_id(id))))
 
     async def arun(self, id: str) -> Run[Any]:
-        return self._handle(await engine_loop.wait_async(self.storage.run(prompts.check_id(id))))
+        return self._handle(await engine_loop.wait_async(self.store.run(inputs.check_id(id))))
 
     def runs(
         self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0
     ) -> list[Run[Any]]:
         """Those that need a person first, then the newest."""
         records, _ = engine_loop.wait(
-            self.storage.listing(agent, status and read_status(status), offset, limit)
+            self.store.listing(agent, status and read_status(status), offset, limit)
         )
         return [self._handle(record) for record in records]
 
     def import_run(self, exported: str) -> Run[Any]:
         """Put back what `run.export()` gave. A run that was live comes back paused."""
-        prompts.expect(InvalidInput, exported=(exported, str))
-        return self.run(engine_loop.wait(archive.import_run(self.storage, exported)))
+        inputs.expect(InvalidInput, exported=(exported, str))
+        return self.run(engine_loop.wait(archive.import_run(self.store, exported)))
 
     def prune(self, *, older_than: timedelta | float | str | None = None, status: str | None = None) -> int:
         """Delete ended runs, with their sub-agents. Returns how many."""
@@ -214,7 +217,7 @@ class Celeriac:
             raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
         return engine_loop.wait(
             archive.prune(
-                self.storage, prompts.read_age(older_than or 0), read_status(status) if status else None
+                self.store, inputs.read_age(older_than or 0), read_status(status) if status else None
             )
         )
 
@@ -225,31 +228,31 @@ class Celeriac:
         """Run a worker inside this process and, unless there is a URL, a private Redis in `folder`."""
         if not isinstance(slots, int) or slots < 1:
             raise InvalidInput(f"slots={slots!r} would run no tool. Give a number from 1.")
-        redis = given_or_private(None if self.service.attached else self.given_url(), folder)
-        with redis as url, self.connected_to(url), embedded_worker(self.service, slots):
+        redis = given_or_private(None if self.binding.attached else self.given_url(), folder)
+        with redis as url, self.connected_to(url), embedded_worker(self.binding, slots):
             yield self
 
     @contextlib.contextmanager
     def connected_to(self, url: str | None) -> Iterator[None]:
         """Use this Redis, as store and as broker, for the length of the block."""
-        service, previous_url = self.service, self._local_url
+        binding, previous_url = self.binding, self._local_url
         self._disconnect()
         self._local_url = url
-        if service.attached:
-            self.service = Service(self.name, self._locate, service.work)
+        if binding.attached:
+            self.binding = Binding(self.name, self._locate, binding.handlers)
             self.registry.declare_queues()
         try:
             yield
         finally:
             self._disconnect()
-            self.service, self._local_url = service, previous_url
+            self.binding, self._local_url = binding, previous_url
 
     @property
-    def storage(self) -> Storage:
-        return Storage(self.service.node)
+    def store(self) -> RunStore:
+        return RunStore(self.binding.connections)
 
     def _disconnect(self) -> None:
-        self.service.disconnect()
+        self.binding.disconnect()
         if claude := self.registry.claude.peek():
             engine_loop.wait(claude.close())
             self.registry.claude.reset()
@@ -257,7 +260,7 @@ class Celeriac:
     def _handle(self, record: RunRecord) -> Run[Any]:
         agent = self.registry.agents.get(record.agent)
         return Run(
-            lambda: self.service.node,
+            lambda: self.binding.connections,
             record.id,
             record.agent,
             agent.definition.setup.output if agent else None,
@@ -266,7 +269,7 @@ class Celeriac:
     def given_url(self) -> str | None:
         """None if the app would use a private Redis."""
         url = self._local_url or self._url or os.environ.get("CELERIAC_URL")
-        broker = self.celery.conf.broker_url if not url and self.service.attached else None
+        broker = self.celery.conf.broker_url if not url and self.binding.attached else None
         if isinstance(broker, str) and broker.startswith(("redis://", "rediss://", "redis+socket://")):
             return broker.replace("redis+socket://", "unix://").replace("virtual_host=", "db=")
         return url
@@ -283,7 +286,7 @@ class Celeriac:
         self, task_id: str, *earlier: Any, agent: str, prompt: list[Any], context: str
     ) -> str:
         texts = [
-            r if isinstance(r, str) else prompts.encode_value(r, "The result")[0].decode()
+            r if isinstance(r, str) else inputs.encode_value(r, "The result")[0].decode()
             for r in earlier
             if r is not None
         ]

@@ -11,28 +11,28 @@ from celeriac.builtins.read_result import make_read_result
 from celeriac.builtins.sleep import sleep
 from celeriac.claude.client import Claude, ClientFactory, has_credentials
 from celeriac.errors import DefinitionError
-from celeriac.runs.members import TURN_QUEUE
-from celeriac.runs.plan import BATCH_TOOL
-from celeriac.runs.storage import Storage
-from celeriac.runs.turn import take_turn
+from celeriac.store.run_store import RunStore
+from celeriac.turn.members import TURN_QUEUE
+from celeriac.turn.plan import BATCH_TOOL
+from celeriac.turn.turn import take_turn
+from celeriac_workers.celery.binding import Binding
+from celeriac_workers.celery.connections import Handler
+from celeriac_workers.celery.task_tools import TaskTool, is_task
 from celeriac_workers.engine.jobs import Claim
 from celeriac_workers.loops import PerProcess, engine_loop, tool_loop
-from celeriac_workers.runtime.node import Handler
-from celeriac_workers.runtime.service import Service
-from celeriac_workers.runtime.task_tools import TaskTool, is_task
 from celeriac_workers.tools import call
 from celeriac_workers.tools.tool import Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
 
 
 class Registry:
-    def __init__(self, service: Callable[[], Service], attached_celery: Any, client: ClientFactory) -> None:
+    def __init__(self, binding: Callable[[], Binding], attached_celery: Any, client: ClientFactory) -> None:
         self.toolbox = Toolbox(reserved=frozenset([BATCH_TOOL]))
         self.agents: dict[str, Agent[Any]] = {}
         self.client = client
         self.claude = PerProcess(lambda: Claude(self.client))
-        self._service, self._attached_celery = service, attached_celery
-        self._read_result = self.toolbox.add(builtin(make_read_result(self._storage), read_only=True))
+        self._binding, self._attached_celery = binding, attached_celery
+        self._read_result = self.toolbox.add(builtin(make_read_result(self._store), read_only=True))
 
     def add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
         if isinstance(origin, Agent):
@@ -60,7 +60,7 @@ class Registry:
             s.queue for s in self.toolbox.sources
         }
         for queue in named - {TURN_QUEUE}:
-            self._service().declare_queue(queue)
+            self._binding().declare_queue(queue)
 
     def resolve(self, agent: str, entries: Sequence[Any]) -> list[Tool | ToolSource | dict[str, Any]]:
         """An agent's `tools=`. A function that is no tool yet becomes one, with the default options."""
@@ -90,19 +90,19 @@ class Registry:
         return [*resolved, self._read_result]
 
     def queue_for(self, named: str) -> str:
-        return self._service().turn_queue if named == TURN_QUEUE else self._service().queue(named)
+        return self._binding().turn_queue if named == TURN_QUEUE else self._binding().queue(named)
 
     def turn_handler(self, name: str) -> Handler | None:
         agent = self.agents.get(name)
         if agent is None:
             return None
         return Handler(
-            partial(take_turn, agent.definition.setup, self.claude.get(), self._storage()), engine_loop
+            partial(take_turn, agent.definition.setup, self.claude.get(), self._store()), engine_loop
         )
 
     def call_handler(self, name: str) -> Handler | None:
         if name == notify.NAME:
-            return Handler(partial(notify.notify, self._attached_celery or self._service().celery), None)
+            return Handler(partial(notify.notify, self._attached_celery or self._binding().celery), None)
         tool = self.toolbox.find(name)
         if tool is None:
             return None
@@ -113,14 +113,14 @@ class Registry:
 
     def describe_worker(self, queues: list[str]) -> dict[str, Any]:
         about: dict[str, Any] = {"tools": list(self.toolbox.tools), "agents": list(self.agents)}
-        if self.agents and self._service().turn_queue in queues:
+        if self.agents and self._binding().turn_queue in queues:
             importlib.import_module("anthropic")  # Now, so that the first turn does not stall the loop.
             about["has_key"] = has_credentials(self.client)
         return about
 
-    def _storage(self) -> Storage:
-        return Storage(self._service().node, patient=True)
+    def _store(self) -> RunStore:
+        return RunStore(self._binding().connections, patient=True)
 
     def _report_progress(self, claim: Claim, message: str) -> None:
         args = {"claim": claim.ref, "message": message}
-        engine_loop.soon(partial(self._service().node.store.call, "progress", args, patient=True))
+        engine_loop.soon(partial(self._binding().connections.client.call, "progress", args, patient=True))

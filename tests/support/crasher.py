@@ -10,15 +10,15 @@ import sys
 import anthropic  # noqa: F401  Imported once, before the forks.
 
 from celeriac import Celeriac
-from celeriac_workers.engine import store
-from celeriac_workers.runtime.embedded import embedded_worker
+from celeriac_workers.celery.pool.embedded import embedded_worker
+from celeriac_workers.engine import client
 from support.shop import note, task
 
 UPKEEP = ("arrive", "beat", "rescue", "read", "depth", "broadcast")
 
 
 def die_at(point):
-    real, count = store.Store.run, 0
+    real, count = client.OpClient.run, 0
 
     async def run(self, connection, ops, new_work=False):
         nonlocal count
@@ -36,7 +36,7 @@ def die_at(point):
             note(f"{point} died")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    store.Store.run, store._BATCH = run, 1
+    client.OpClient.run, client._BATCH = run, 1
 
 
 def fork_worker(point, doomed):
@@ -48,7 +48,7 @@ def fork_worker(point, doomed):
     app.tool(task, name="read", read_only=True)
     app.tool(task, name="write", key="tag", concurrency=1)
     agent = app.agent("lead", tools=["read", "write", app.agent("helper")])
-    with embedded_worker(app.service):
+    with embedded_worker(app.binding):
         agent.start(point, id="run")
         signal.pause()
 

@@ -36,7 +36,7 @@ class Fleet(contextlib.ExitStack):
         self.claude = self.enter_context(ScriptedClaude(self._reply, keep=5000, **claude_options))
         self.shop = shop.make(url=self.url)
         self.app = self.shop.app
-        self.callback(self.app.service.disconnect)
+        self.callback(self.app.binding.disconnect)
         self.spec = "support.shop:app"
         self.env = clean_env(CELERIAC_URL=self.url, LEDGER=str(folder), **self.claude.env)
         (folder / "ledger").touch()
@@ -101,9 +101,9 @@ class Fleet(contextlib.ExitStack):
         return self.ready(worker) if wait else worker
 
     def ready(self, worker, app=None):
-        storage = (app or self.app).storage
+        store = (app or self.app).store
         worker.wait_for(
-            lambda: worker.name in [w.worker for w in engine_loop.wait(views.workers(storage))], "a worker"
+            lambda: worker.name in [w.worker for w in engine_loop.wait(views.workers(store))], "a worker"
         )
         return worker
 
@@ -140,7 +140,7 @@ class Fleet(contextlib.ExitStack):
         (self.folder / f"gate-{gate}").touch()
 
     def why(self, run):
-        return engine_loop.wait(views.why_waiting(self.app.storage, run.info()))
+        return engine_loop.wait(views.why_waiting(self.app.store, run.info()))
 
 
 def until(condition):

@@ -3,7 +3,7 @@
 import hashlib
 import os
 
-from celeriac.runs.storage import SCRIPT
+from celeriac.store.run_store import SCRIPT
 from support.shop import app as app
 
 CHANGES = {

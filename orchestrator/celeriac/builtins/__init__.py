@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from celeriac.runs.members import TURN_QUEUE
+from celeriac.turn.members import TURN_QUEUE
 from celeriac_workers.tools.tool import Tool
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from celeriac.runs.plan import BATCH_TOOL, MAX_CALLS
+from celeriac.turn.plan import BATCH_TOOL, MAX_CALLS
 
 _DESCRIPTION = f"""\
 Run several tool calls at the same time. Whenever you need two or more calls that do not depend on \

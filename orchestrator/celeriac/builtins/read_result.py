@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import msgspec
 from pydantic import Field
 
-from celeriac.runs import references
-from celeriac.runs.records import JobRecord
-from celeriac.runs.storage import Storage
+from celeriac.store.records import JobRecord
+from celeriac.store.run_store import RunStore
+from celeriac.turn import references
 from celeriac_workers.engine import jobs
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.context import Context
@@ -20,7 +20,7 @@ _AROUND = 120
 _PER_CALL_IN_A_LISTING = 2000
 
 
-def make_read_result(storage: Callable[[], Storage]) -> Callable[..., Any]:
+def make_read_result(store: Callable[[], RunStore]) -> Callable[..., Any]:
     async def read_result(
         context: Context,
         ref: str,
@@ -38,11 +38,11 @@ def make_read_result(storage: Callable[[], Storage]) -> Callable[..., Any]:
             search: Return the passages that contain this text, in any case, instead of a page.
             attachment: Return this image or PDF of the result, counting from 1.
         """
-        if listing := await references.whole_round(storage(), context.run_id, ref):
-            text = await _lines(storage(), *listing)
+        if listing := await references.whole_round(store(), context.run_id, ref):
+            text = await _lines(store(), *listing)
         else:
-            job = await references.find(storage(), context.run_id, ref)
-            [[stored]] = await storage().job_data([job.id], "media" if attachment else "out")
+            job = await references.find(store(), context.run_id, ref)
+            [[stored]] = await store().job_data([job.id], "media" if attachment else "out")
             if attachment:
                 return _attachment(stored, attachment)
             text = (
@@ -55,12 +55,12 @@ def make_read_result(storage: Callable[[], Storage]) -> Callable[..., Any]:
     return read_result
 
 
-async def _lines(storage: Storage, turn: int, calls: list[JobRecord]) -> str:
+async def _lines(store: RunStore, turn: int, calls: list[JobRecord]) -> str:
     lines = []
     for first in range(0, len(calls), 100):  # In parts, since each result may be large.
         part = calls[first : first + 100]
         for slot, (call, data) in enumerate(
-            zip(part, await storage.job_data([c.id for c in part], "in", "out"), strict=True), first
+            zip(part, await store.job_data([c.id for c in part], "in", "out"), strict=True), first
         ):
             given, out = (
                 text[:_PER_CALL_IN_A_LISTING].decode(errors="ignore").replace("\n", " ") for text in data

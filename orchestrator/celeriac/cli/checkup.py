@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from celeriac.app import Celeriac
 from celeriac.errors import CeleriacError
 from celeriac.views.fleet import Worker, queue_name, workers
+from celeriac_workers.celery.lifecycle import check_redis, unusable_settings
 from celeriac_workers.engine.server import Server
-from celeriac_workers.runtime.lifecycle import check_redis, unusable_settings
 
 _NEARLY_FULL = 0.8
 
@@ -20,8 +20,8 @@ class Finding(NamedTuple):
 
 async def examine(app: Celeriac) -> list[Finding]:
     try:
-        findings = list(_redis(await check_redis(app.service), str(app.service.locate())))
-        fleet, used = await asyncio.gather(workers(app.storage), app.storage.names(("HKEYS", "queues")))
+        findings = list(_redis(await check_redis(app.binding), str(app.binding.locate())))
+        fleet, used = await asyncio.gather(workers(app.store), app.store.names(("HKEYS", "queues")))
     except CeleriacError as error:
         return [Finding("problem", str(error))]
     if problem := unusable_settings(app.celery.conf):
@@ -54,13 +54,13 @@ def _queues(app: Celeriac, fleet: list[Worker], used: list[str]) -> Iterator[Fin
     registry = app.registry
     needs: dict[str, list[str]] = {queue: [] for queue in used}
     if registry.agents:
-        needs = {app.service.turn_queue: list(registry.agents)}
+        needs = {app.binding.turn_queue: list(registry.agents)}
         for tool in registry.toolbox.tools.values():
             needs.setdefault(registry.queue_for(tool.options.queue or ""), []).append(tool.name)
     if not (fleet or needs):
         yield Finding("problem", "No worker is running. Start one: celeriac worker -A module:app")
     for queue, names in needs.items():
-        name, serving = queue_name(app.storage, queue), [worker for worker in fleet if queue in worker.queues]
+        name, serving = queue_name(app.store, queue), [worker for worker in fleet if queue in worker.queues]
         if serving:
             yield Finding(
                 "ok", f"Queue {name} is served by {', '.join(worker.worker for worker in serving)}."

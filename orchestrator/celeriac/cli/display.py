@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from celeriac.runs.records import JobRecord, moment
+from celeriac.store.records import JobRecord, moment
 from celeriac.views.conversation import Page
 from celeriac.views.format import duration, most_telling, outcome, printable, spent, took, when
 from celeriac.views.timeline import Timeline

@@ -14,9 +14,9 @@ from celeriac import events
 from celeriac.cli.target import Target
 from celeriac.errors import Conflict
 from celeriac.runs import control
-from celeriac.runs.records import Status
 from celeriac.runs.run import Run
-from celeriac.runs.storage import Storage
+from celeriac.store.records import Status
+from celeriac.store.run_store import RunStore
 from celeriac.views.fleet import why_waiting
 from celeriac.views.format import printable, spent
 from celeriac_workers.loops import engine_loop
@@ -27,17 +27,17 @@ _QUIET = 1.0
 
 def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
     """Returns the exit code. `alone`: the run's only worker ends with this command."""
-    storage, view, seen = Storage(target.app.service.node, patient=True), _View(run), 0
+    store, view, seen = RunStore(target.app.binding.connections, patient=True), _View(run), 0
     view.note(f"Run {run.id}")
     try:
         while True:
             try:
                 batch = engine_loop.wait(
-                    asyncio.wait_for(control.next_events(storage, run.id, seen, True), _QUIET)
+                    asyncio.wait_for(control.next_events(store, run.id, seen, True), _QUIET)
                 )
             except TimeoutError:
                 view.explain(
-                    engine_loop.wait(why_waiting(storage, engine_loop.wait(storage.run(run.id)))), target
+                    engine_loop.wait(why_waiting(store, engine_loop.wait(store.run(run.id)))), target
                 )
                 continue
             if batch:

@@ -29,13 +29,13 @@ def runs(
 ) -> None:
     """List runs: those that need a person, then the newest."""
     from celeriac.cli.display import print_table
-    from celeriac.runs.records import read_status
+    from celeriac.store.records import read_status
     from celeriac.views.format import cost, duration
     from celeriac_workers.loops import engine_loop
 
     with target.opened() as app:
         records, total = engine_loop.wait(
-            app.storage.listing(agent, status and read_status(status), offset, limit)
+            app.store.listing(agent, status and read_status(status), offset, limit)
         )
     if as_json:
         return _print_json(records)
@@ -100,7 +100,7 @@ def show(target: Target, run_id: str, call_id: str | None, turn: int | None, as_
                 }
             )
         else:
-            display.print_run(engine_loop.wait(conversation.load(app.storage, run.id, turn)))
+            display.print_run(engine_loop.wait(conversation.load(app.store, run.id, turn)))
 
 
 @click.command()

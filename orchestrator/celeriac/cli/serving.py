@@ -26,14 +26,14 @@ def worker(target: Target, flags: tuple[str, ...]) -> None:
     maybe_patch_concurrency(["worker", *flags])  # gevent must patch before the app is imported.
     gc.disable()  # Imports make much and drop little. `run_worker` turns it on again.
     from celeriac.local.redis import given_or_private
-    from celeriac_workers.runtime.command import run_worker
+    from celeriac_workers.celery.pool.command import run_worker
 
     end_with_parent()
     app = target.required()
-    app.service.locate()
+    app.binding.locate()
     # A private Redis that it has joined must not end under it.
     with given_or_private(app.given_url()):
-        run_worker(app.service, flags)
+        run_worker(app.binding, flags)
 
 
 @click.command(context_settings=_PASS_ON)

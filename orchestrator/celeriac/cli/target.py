@@ -41,7 +41,7 @@ class Target:
     @property
     def is_private(self) -> bool:
         """An attached app's work belongs on its own broker, so it gets no private Redis unasked."""
-        return not (self.app.given_url() or self.app.service.attached)
+        return not (self.app.given_url() or self.app.binding.attached)
 
     def command(self, verb: str, *arguments: str) -> str:
         """Another command on the same app, for hints."""
@@ -78,11 +78,11 @@ def targeted(command: Callable[..., None]) -> Callable[..., None]:
 
 def find_run(app: "Celeriac", given: str) -> "Run[Any]":
     """By its id, or by the start of it."""
-    from celeriac.runs.prompts import check_id
+    from celeriac.inputs import check_id
     from celeriac_workers.loops import engine_loop
 
     given = check_id(given.strip())
-    return app.run(one_of(given, engine_loop.wait(app.storage.ids_from(given, 5)), "runs"))
+    return app.run(one_of(given, engine_loop.wait(app.store.ids_from(given, 5)), "runs"))
 
 
 def one_of(given: str, matches: list[str], plural: str) -> str:

@@ -32,7 +32,7 @@ def tour() -> int:
         run = reminders.assistant.start(script.PROMPT)
         if code := follow(target, run, as_json=False, alone=True):
             return code
-        display.print_work(engine_loop.wait(conversation.load(app.storage, run.id)))
+        display.print_work(engine_loop.wait(conversation.load(app.store, run.id)))
         stored = reminders.stored_reminders(run.id)
         click.echo("\nStored reminders:" if stored else "\nThe model stored no reminder.")
         for when, content in stored:
@@ -41,11 +41,11 @@ def tour() -> int:
 
 
 def _tools_served() -> list[list[str]]:
-    return [worker.tools for worker in engine_loop.wait(fleet.workers(reminders.app.storage))]
+    return [worker.tools for worker in engine_loop.wait(fleet.workers(reminders.app.store))]
 
 
 def _start_workers(target: Target, stack: contextlib.ExitStack) -> None:
-    env = {"CELERIAC_URL": reminders.app.service.locate().url, "CELERIAC_APP": str(target.spec)}
+    env = {"CELERIAC_URL": reminders.app.binding.locate().url, "CELERIAC_APP": str(target.spec)}
     if os.environ.get("ANTHROPIC_API_KEY"):
         click.echo("Using Claude, since ANTHROPIC_API_KEY is set.")
     else:

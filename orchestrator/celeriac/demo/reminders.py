@@ -9,7 +9,7 @@ from dateutil import parser
 from dateutil.relativedelta import relativedelta
 
 from celeriac.app import Celeriac
-from celeriac.runs.records import Budget
+from celeriac.store.records import Budget
 from celeriac_workers.engine.location import ask
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import ToolError
@@ -67,7 +67,7 @@ def stored_reminders(run_id: str) -> list[tuple[str, str]]:
 
 
 async def _redis(*command: str | bytes) -> list[bytes]:
-    connection = await app.service.locate().connect()
+    connection = await app.binding.locate().connect()
     try:
         reply: list[bytes] = await ask(connection, *command)
         return reply

@@ -1,1 +1,1 @@
-"""Runs: their log, their turns, and the handle that users hold."""
+"""What a caller can ask of a run."""

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from celeriac import inputs
 from celeriac.claude.reply import dump
 from celeriac.errors import Conflict, InvalidInput
-from celeriac.runs import prompts
-from celeriac.runs.records import Status, read_job, read_round, read_run
-from celeriac.runs.spec import read_spec
-from celeriac.runs.storage import Command, Storage, as_dict, new_id
+from celeriac.store.records import Status, read_job, read_round, read_run
+from celeriac.store.run_store import Command, RunStore, as_dict, new_id
+from celeriac.store.spec import read_spec
 
 FORMAT, VERSION = "celeriac-run", 1
 _LISTS = ("log", "inbox", "events", "children")
@@ -46,9 +46,9 @@ class StoredRun(msgspec.Struct):
     rounds: list[StoredRound]
 
 
-async def _load(storage: Storage, run_id: str) -> StoredRun:
+async def _load(store: RunStore, run_id: str) -> StoredRun:
     while True:
-        record, ids = await storage.run(run_id), await storage.round_ids(run_id)
+        record, ids = await store.run(run_id), await store.round_ids(run_id)
         commands: list[Command] = [
             ("HGET", f"run:{run_id}", "run"),
             ("HGET", "specs", record.spec),
@@ -56,7 +56,7 @@ async def _load(storage: Storage, run_id: str) -> StoredRun:
         ]
         commands += [("LRANGE", f"{name}:{run_id}", 0, -1) for name in _LISTS]
         commands += [("HGETALL", f"{kind}:{round_id}") for round_id in ids for kind in ("round", "data")]
-        [doc], [spec], [context], log, inbox, events, children, *hashes = await storage.read(*commands)
+        [doc], [spec], [context], log, inbox, events, children, *hashes = await store.read(*commands)
         if doc and read_run(doc).round == ids[-1]:  # Otherwise it took a turn between the reads.
             break
     rounds = [
@@ -82,7 +82,7 @@ async def _load(storage: Storage, run_id: str) -> StoredRun:
     )
 
 
-async def _restore(storage: Storage, runs: list[StoredRun], pause: str | None) -> None:
+async def _restore(store: RunStore, runs: list[StoredRun], pause: str | None) -> None:
     writes: list[tuple[str, str, int]] = []
     blobs: list[bytes] = []
 
@@ -104,22 +104,22 @@ async def _restore(storage: Storage, runs: list[StoredRun], pause: str | None) -
             )
             write("HSET", f"data:{stored.id}", [part for pair in stored.data.items() for part in pair])
     args = {"ids": [run.id for run in runs], "writes": writes} | ({"pause": pause} if pause else {})
-    answer = await storage.change("restore", args, *blobs, *(bytes(run.spec) for run in runs), new_work=True)
+    answer = await store.change("restore", args, *blobs, *(bytes(run.spec) for run in runs), new_work=True)
     if answer.refused:
         raise Conflict(
             f"A run {answer.value['detail']} exists already. Prune it first, or import into another app."
         )
 
 
-async def export(storage: Storage, run_id: str) -> str:
-    family = [await _load(storage, run_id)]
+async def export(store: RunStore, run_id: str) -> str:
+    family = [await _load(store, run_id)]
     for run in family:
-        family += [await _load(storage, child) for child in run.children]
+        family += [await _load(store, child) for child in run.children]
     lines = msgspec.json.Encoder().encode_lines([Header(FORMAT, VERSION, len(family)), *family])
     return lines.decode()
 
 
-async def import_run(storage: Storage, exported: str) -> str:
+async def import_run(store: RunStore, exported: str) -> str:
     lines = [line for line in exported.removeprefix("\ufeff").split("\n") if line.strip()] or [""]
     try:
         header = msgspec.json.decode(lines[0], type=Header)
@@ -135,13 +135,13 @@ async def import_run(storage: Storage, exported: str) -> str:
         raise InvalidInput(f"This is not a whole Celeriac export ({error}). Export the run again.") from error
     for field in ("parent", "call", "depth"):  # A sub-agent exported alone stands alone.
         family[0].run.pop(field, None)
-    await _restore(storage, family, _IMPORTED)
+    await _restore(store, family, _IMPORTED)
     return family[0].id
 
 
 def _check(run: StoredRun, family: set[str]) -> None:
     """A script cannot undo its writes, so a damaged export must be refused before the first."""
-    prompts.check_id(run.id)
+    inputs.check_id(run.id)
     read_spec(run.spec)
     whole = read_run(dump(run.run)).round == run.rounds[-1].id and run.run["order"].isdecimal()
     for stored in run.rounds:
@@ -152,8 +152,8 @@ def _check(run: StoredRun, family: set[str]) -> None:
         raise msgspec.ValidationError(f"parts of run {run.id} do not belong together")
 
 
-async def fork(storage: Storage, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> str:
-    run = await _load(storage, run_id)
+async def fork(store: RunStore, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> str:
+    run = await _load(store, run_id)
     last = len(run.rounds) - 1 - bool(run.rounds[-1].docs["round"]["open"])
     turn = last if turn is None else turn
     if not 0 <= turn <= last:
@@ -187,17 +187,17 @@ async def fork(storage: Storage, run_id: str, turn: int | None, blocks: list[dic
     }
     run.run |= {"created": now // 1000, "updated": now // 1000, "order": str(now)}
     run.run["status"] = Status.DONE if answered and not blocks else Status.RUNNING
-    await _restore(storage, [run], None)
+    await _restore(store, [run], None)
     return run.id
 
 
-async def prune(storage: Storage, age: float, status: Status | None) -> int:
+async def prune(store: RunStore, age: float, status: Status | None) -> int:
     if status is not None and status not in (Status.DONE, Status.FAILED, Status.CANCELLED):
         raise InvalidInput(f"Runs that are {status} are live, and are never pruned. Cancel them first.")
     pruned = kept = 0
     while (
         batch := (
-            await storage.call("prune", {"age": age, "skip": kept} | ({"status": status} if status else {}))
+            await store.call("prune", {"age": age, "skip": kept} | ({"status": status} if status else {}))
         ).value
     )["seen"]:
         pruned, kept = pruned + batch["pruned"], kept + batch["seen"] - batch["pruned"]

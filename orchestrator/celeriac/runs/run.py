@@ -5,21 +5,24 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from celeriac import inputs
 from celeriac.claude.output import OutputType
 from celeriac.events import Event
-from celeriac.runs import archive, control, prompts
-from celeriac.runs.records import Budget, Call, RunRecord, Status, Usage
-from celeriac.runs.storage import Storage
+from celeriac.runs import archive, control
+from celeriac.store.records import Budget, Call, RunRecord, Status, Usage
+from celeriac.store.run_store import RunStore
+from celeriac_workers.celery.connections import Connections
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.node import Node
 
 Output = TypeVar("Output", covariant=True)
 
 
 class Run(Generic[Output]):
-    def __init__(self, node: Callable[[], Node], id: str, agent: str, output: OutputType | None) -> None:
+    def __init__(
+        self, connections: Callable[[], Connections], id: str, agent: str, output: OutputType | None
+    ) -> None:
         self.id, self.agent = id, agent
-        self._node, self._output = node, output
+        self._connections, self._output = connections, output
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.agent}>"
@@ -31,17 +34,17 @@ class Run(Generic[Output]):
         return hash(self.id)
 
     @property
-    def _storage(self) -> Storage:
-        return Storage(self._node())
+    def _store(self) -> RunStore:
+        return RunStore(self._connections())
 
     @property
-    def _patient(self) -> Storage:
+    def _patient(self) -> RunStore:
         """For waiting, which goes on through an outage."""
-        return Storage(self._node(), patient=True)
+        return RunStore(self._connections(), patient=True)
 
     def info(self) -> RunRecord:
         """Status, reason, usage, budget and times, in one read."""
-        return engine_loop.wait(self._storage.run(self.id))
+        return engine_loop.wait(self._store.run(self.id))
 
     @property
     def status(self) -> Status:
@@ -69,13 +72,13 @@ class Run(Generic[Output]):
 
     def events(self, after: int | str | None = None, follow: bool = True) -> Iterator[Event]:
         """Every event after the one with that id, until the run ends or pauses."""
-        seen = prompts.check_position(after)
+        seen = inputs.check_position(after)
         while batch := engine_loop.wait(control.next_events(self._patient, self.id, seen, follow)):
             seen = batch[-1].id
             yield from batch
 
     async def aevents(self, after: int | str | None = None, follow: bool = True) -> AsyncIterator[Event]:
-        seen = prompts.check_position(after)
+        seen = inputs.check_position(after)
         while batch := await engine_loop.wait_async(
             control.next_events(self._patient, self.id, seen, follow)
         ):
@@ -85,35 +88,37 @@ class Run(Generic[Output]):
 
     def messages(self) -> list[dict[str, Any]]:
         """The whole conversation in the API's form, with what compaction has since replaced."""
-        return engine_loop.wait(control.messages(self._storage, self.id))
+        return engine_loop.wait(control.messages(self._store, self.id))
 
     def calls(self) -> list[Call]:
         """Every call, with its whole output, or its error and traceback."""
-        return engine_loop.wait(control.all_calls(self._storage, self.id))
+        return engine_loop.wait(control.all_calls(self._store, self.id))
 
     def pending(self) -> list[Call]:
         """The calls that wait for a person or a webhook, here and in sub-agents."""
-        return engine_loop.wait(control.pending(self._storage, self.id))
+        return engine_loop.wait(control.pending(self._store, self.id))
 
     def children(self) -> list["Run[Any]"]:
-        storage = self._storage
-        ids = engine_loop.wait(storage.names(("LRANGE", f"children:{self.id}", 0, -1)))
-        return [Run(self._node, child.id, child.agent, None) for child in engine_loop.wait(storage.runs(ids))]
+        store = self._store
+        ids = engine_loop.wait(store.names(("LRANGE", f"children:{self.id}", 0, -1)))
+        return [
+            Run(self._connections, child.id, child.agent, None) for child in engine_loop.wait(store.runs(ids))
+        ]
 
-    def send(self, text: prompts.Prompt) -> None:
+    def send(self, text: inputs.Prompt) -> None:
         """Claude reads it at the next turn. A run that has ended goes on."""
-        engine_loop.wait(control.send(self._storage, self.id, prompts.to_blocks(text)))
+        engine_loop.wait(control.send(self._store, self.id, inputs.to_blocks(text)))
 
     def cancel(self, id: str | None = None) -> None:
         """Cancel the run and its sub-agents or, given its id, one call."""
         if id is None:
-            engine_loop.wait(self._storage.change("cancel", {"id": self.id}))
+            engine_loop.wait(self._store.change("cancel", {"id": self.id}))
         else:
             self._decide(id, "cancelled", None)
 
     def resume(self, budget: Budget | None = None) -> None:
         """Continue a paused or failed run. Limits given in `budget` replace the run's."""
-        engine_loop.wait(control.resume(self._storage, self.id, budget))
+        engine_loop.wait(control.resume(self._store, self.id, budget))
 
     def approve(self, id: str, *, by: str | None = None) -> None:
         """Let a gated call run, or run again a call whose outcome is unknown."""
@@ -124,23 +129,23 @@ class Run(Generic[Output]):
 
     def complete(self, id: str, value: Any, *, by: str | None = None) -> None:
         """Supply the outcome of a call that is deferred, lost or asleep."""
-        self._decide(id, "completed", by, None, *prompts.encode_value(value, "The value"))
+        self._decide(id, "completed", by, None, *inputs.encode_value(value, "The value"))
 
     def _decide(
         self, id: str, decision: str, by: str | None, reason: str | None = None, *blobs: bytes
     ) -> None:
-        engine_loop.wait(control.decide(self._storage, self.id, id, decision, by, reason, *blobs))
+        engine_loop.wait(control.decide(self._store, self.id, id, decision, by, reason, *blobs))
 
-    def fork(self, turn: int | None = None, *, prompt: prompts.Prompt | None = None) -> "Run[Output]":
+    def fork(self, turn: int | None = None, *, prompt: inputs.Prompt | None = None) -> "Run[Output]":
         """A new run with this one's first `turn` replies and their results. No past tool runs again."""
-        blocks = None if prompt is None else prompts.to_blocks(prompt)
+        blocks = None if prompt is None else inputs.to_blocks(prompt)
         return Run(
-            self._node,
-            engine_loop.wait(archive.fork(self._storage, self.id, turn, blocks)),
+            self._connections,
+            engine_loop.wait(archive.fork(self._store, self.id, turn, blocks)),
             self.agent,
             self._output,
         )
 
     def export(self) -> str:
         """The run and its sub-agents as JSON Lines, for `app.import_run`."""
-        return engine_loop.wait(archive.export(self._storage, self.id))
+        return engine_loop.wait(archive.export(self._store, self.id))

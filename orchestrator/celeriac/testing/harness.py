@@ -10,13 +10,13 @@ from typing import Any
 
 from celeriac.app import Celeriac
 from celeriac.runs import control
-from celeriac.runs.records import Call
 from celeriac.runs.run import Run
+from celeriac.store.records import Call
 from celeriac.testing.script import Script
 from celeriac.testing.server import ScriptedClaude
 from celeriac.testing.waiting import wait_until
+from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.embedded import embedded_worker
 
 
 class Harness(contextlib.ExitStack):
@@ -33,7 +33,7 @@ class Harness(contextlib.ExitStack):
             self._fork_worker()
             self.callback(self._kill)
         else:
-            self.enter_context(embedded_worker(app.service))
+            self.enter_context(embedded_worker(app.binding))
 
     def pending(self, run: Run[Any]) -> list[Call]:
         """Wait until the run can go no further without a person, and return the calls that need one."""
@@ -48,7 +48,7 @@ class Harness(contextlib.ExitStack):
     def skip_sleep(self, run: Run[Any]) -> None:
         """Wait until the run or a sub-agent sleeps, and wake it."""
         asleep = wait_until(
-            lambda: engine_loop.wait(control.pending(self.app.storage, run.id, ("sleep",))), "a sleep"
+            lambda: engine_loop.wait(control.pending(self.app.store, run.id, ("sleep",))), "a sleep"
         )
         for call in asleep:
             run.complete(call.id, "The wait is over.", by="test")
@@ -64,13 +64,13 @@ class Harness(contextlib.ExitStack):
     def _fork_worker(self) -> None:
         parent = os.getpid()
         self.app.registry.describe_worker(
-            [self.app.service.turn_queue]
+            [self.app.binding.turn_queue]
         )  # Imports the SDK once, before forks.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._pid = os.fork()  # A fork has the test's own functions and patches.
         if not self._pid:
             try:
-                with embedded_worker(self.app.service):
+                with embedded_worker(self.app.binding):
                     while os.getppid() == parent:
                         time.sleep(0.2)
             finally:

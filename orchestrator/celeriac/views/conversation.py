@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from celeriac import events
-from celeriac.runs.records import JobRecord, RunRecord
-from celeriac.runs.storage import Storage
+from celeriac.store.records import JobRecord, RunRecord
+from celeriac.store.run_store import RunStore
 from celeriac.views.fleet import why_waiting
 from celeriac.views.timeline import Timeline, timeline
 
@@ -35,14 +35,14 @@ class Page:
     now: int
 
 
-async def load(storage: Storage, run_id: str, last: int | None = None) -> Page:
+async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     """The turns up to `last`, or the newest."""
-    run = await storage.run(run_id)
+    run = await store.run(run_id)
     last = run.turn if last is None else max(min(last, run.turn), 0)
     first = max(last - TURNS_PER_PAGE, 0)
-    rounds = await storage.rounds(await storage.round_ids(run_id, first, last))
+    rounds = await store.rounds(await store.round_ids(run_id, first, last))
     newest, start = last == run.turn, rounds[0][0].reply_at
-    stored, inbox = await storage.read(
+    stored, inbox = await store.read(
         ("LRANGE", f"log:{run_id}", start, -1 if newest else rounds[-1][0].reply_at),
         ("LRANGE", f"inbox:{run_id}", 0, -1),
     )
@@ -70,14 +70,14 @@ async def load(storage: Storage, run_id: str, last: int | None = None) -> Page:
         *(_text(msgspec.json.decode(sent)) for sent in inbox),
     ]
     jobs = [job for turn in turns for job in (turn.job, *turn.calls)] + [rounds[-1][2]] * newest
-    now = storage.now
+    now = store.now
     unanswered = "\n\n".join(filter(None, unread)) if newest else ""
-    return Page(run, await why_waiting(storage, run), turns, unanswered, timeline(jobs, now), now)
+    return Page(run, await why_waiting(store, run), turns, unanswered, timeline(jobs, now), now)
 
 
-async def streaming_text(storage: Storage, run_id: str) -> str:
+async def streaming_text(store: RunStore, run_id: str) -> str:
     """The end of the reply that is being written."""
-    [stored] = await storage.read(("LRANGE", f"events:{run_id}", -1000, -1))
+    [stored] = await store.read(("LRANGE", f"events:{run_id}", -1000, -1))
     pieces: list[str] = []
     for event in (events.read(0, raw) for raw in stored):
         if isinstance(event, events.Text):

@@ -4,8 +4,8 @@ from collections import Counter
 
 import msgspec
 
-from celeriac.runs.records import JobRecord, RunRecord
-from celeriac.runs.storage import Storage
+from celeriac.store.records import JobRecord, RunRecord
+from celeriac.store.run_store import RunStore
 from celeriac.views.format import when
 
 _REASONS = {
@@ -28,9 +28,9 @@ class Worker(msgspec.Struct):
     """None on a worker that takes no turns."""
 
 
-async def workers(storage: Storage) -> list[Worker]:
+async def workers(store: RunStore) -> list[Worker]:
     found = {}
-    for blob in (await storage.call("fleet", {})).blobs:
+    for blob in (await store.call("fleet", {})).blobs:
         about = msgspec.json.decode(blob)
         # Lua writes an empty list as an object, and a prefork worker reports once per process.
         lists = {name: list(about.get(name, ())) for name in ("queues", "tools", "agents")}
@@ -38,20 +38,20 @@ async def workers(storage: Storage) -> list[Worker]:
     return sorted(found.values(), key=lambda worker: worker.worker)
 
 
-def queue_name(storage: Storage, queue: str) -> str:
+def queue_name(store: RunStore, queue: str) -> str:
     """As the user named it, without the app's name that it carries in Redis."""
-    return queue.removeprefix(storage.node.store.prefix.split(":")[1] + ".")
+    return queue.removeprefix(store.connections.client.prefix.split(":")[1] + ".")
 
 
-async def why_waiting(storage: Storage, run: RunRecord) -> list[str]:
+async def why_waiting(store: RunStore, run: RunRecord) -> list[str]:
     if not run.status.moves_by_itself:
         return [run.reason] if run.reason else []
-    [(_, calls, turn)] = await storage.rounds([run.round])
-    served = {queue for worker in await workers(storage) for queue in worker.queues}
+    [(_, calls, turn)] = await store.rounds([run.round])
+    served = {queue for worker in await workers(store) for queue in worker.queues}
 
     def reason(job: JobRecord) -> str | None:
         if (job.state == "queued" or job.why == "window") and job.queue not in served:
-            return f"no worker on queue {queue_name(storage, job.queue)}"
+            return f"no worker on queue {queue_name(store, job.queue)}"
         if job.why == "sleep" and job.due:
             return f"asleep until {when(job.due)}"
         return job.note if job.why == "timer" else _REASONS.get(job.why or "")

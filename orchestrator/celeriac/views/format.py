@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from celeriac.runs.records import JobRecord, Usage, moment
+from celeriac.store.records import JobRecord, Usage, moment
 
 # Control characters, and those that reorder the text around them.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from celeriac.runs.records import JobRecord
+from celeriac.store.records import JobRecord
 from celeriac_workers.engine.jobs import is_body
 
 _MOST_ROWS = 6

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from celeriac.app import Celeriac
 from celeriac.errors import CeleriacError
-from celeriac.runs.records import Status
-from celeriac.runs.storage import Storage, as_dict
+from celeriac.store.records import Status
+from celeriac.store.run_store import RunStore, as_dict
 from celeriac.views.fleet import queue_name
 from celeriac_workers.loops import engine_loop
 
@@ -25,14 +25,14 @@ class RunMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with contextlib.suppress(CeleriacError):  # Flower's own metrics still go out while Redis is away.
-            yield from engine_loop.wait(_gauges(self._app.storage))
-            yield from engine_loop.wait(_counters(self._app.storage))
+            yield from engine_loop.wait(_gauges(self._app.store))
+            yield from engine_loop.wait(_counters(self._app.store))
 
 
-async def _gauges(storage: Storage) -> list[Metric]:
+async def _gauges(store: RunStore) -> list[Metric]:
     runs = GaugeMetricFamily("celeriac_runs", "Stored runs", labels=["status"])
     for status, count in zip(
-        Status, await storage.values(*(("ZCARD", f"index:*:{s}") for s in Status)), strict=True
+        Status, await store.values(*(("ZCARD", f"index:*:{s}") for s in Status)), strict=True
     ):
         runs.add_metric([status], int(count))
     depth = GaugeMetricFamily(
@@ -41,21 +41,21 @@ async def _gauges(storage: Storage) -> list[Metric]:
     age = GaugeMetricFamily(
         "celeriac_queue_oldest_seconds", "Age of the oldest unclaimed message", labels=["queue"]
     )
-    for queue in await storage.names(("HKEYS", "queues")):
-        [sent], [behind], oldest = await storage.read(
+    for queue in await store.names(("HKEYS", "queues")):
+        [sent], [behind], oldest = await store.read(
             ("ZCARD", f"sent:{queue}"),
             ("HGET", "queues", queue),
             ("ZRANGE", f"sent:{queue}", 0, 0, "WITHSCORES"),
         )
         depth.add_metric(
-            [queue_name(storage, queue)], int(sent) + msgspec.json.decode(behind).get("backlog", 0)
+            [queue_name(store, queue)], int(sent) + msgspec.json.decode(behind).get("backlog", 0)
         )
-        age.add_metric([queue_name(storage, queue)], (storage.now - float(oldest[1])) / 1000 if oldest else 0)
+        age.add_metric([queue_name(store, queue)], (store.now - float(oldest[1])) / 1000 if oldest else 0)
     return [runs, depth, age]
 
 
-async def _counters(storage: Storage) -> list[Metric]:
-    [pairs] = await storage.read(("HGETALL", "metrics"))
+async def _counters(store: RunStore) -> list[Metric]:
+    [pairs] = await store.read(("HGETALL", "metrics"))
     counts: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for field, amount in as_dict(pairs).items():
         name, part, label = field.split("|", 2)
@@ -72,7 +72,7 @@ async def _counters(storage: Storage) -> list[Metric]:
             buckets = zip(
                 _BUCKETS, itertools.accumulate(parts.get(bucket, 0) for bucket in _BUCKETS), strict=True
             )
-            family.add_metric([queue_name(storage, label)], list(buckets), parts.get("sum", 0))
+            family.add_metric([queue_name(store, label)], list(buckets), parts.get("sum", 0))
     calls = CounterMetricFamily(
         "celeriac_calls", "Calls that started, by outcome", labels=["tool", "outcome"]
     )

@@ -20,8 +20,8 @@ from celeriac.errors import ConfigError
 from celeriac.web import pages
 from celeriac.web.base import is_loopback
 from celeriac.web.metrics import RunMetrics
+from celeriac_workers.celery.lifecycle import check_redis
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.lifecycle import check_redis
 
 _HERE = Path(__file__).parent
 _FIRST_TAB = '<ul class="app-nav navbar-nav">'
@@ -53,7 +53,7 @@ def serve(app: Celeriac, flags: Sequence[str]) -> None:
     command.extract_settings()
     command.setup_logging()
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # It warns whenever no worker is up yet.
-    engine_loop.wait(check_redis(app.service))
+    engine_loop.wait(check_redis(app.binding))
 
     urls.handlers[:0] = [
         url(r"/runs", pages.RunList, name="runs"),

@@ -43,7 +43,7 @@ class Member(Struct, omit_defaults=True):
     """Ends at once with this error, and never runs."""
 
 
-class Nudge(NamedTuple):
+class Due(NamedTuple):
     """A message to publish. It may be lost, late or doubled without harm."""
 
     job: str

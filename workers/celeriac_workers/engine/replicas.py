@@ -9,16 +9,16 @@ import contextlib
 
 from redis.asyncio.connection import AbstractConnection
 
+from celeriac_workers.engine.client import OUTAGES, OpClient
 from celeriac_workers.engine.jobs import Claim
 from celeriac_workers.engine.location import ask
 from celeriac_workers.engine.script import pack
 from celeriac_workers.engine.server import read_info, replicas_to_await
-from celeriac_workers.engine.store import OUTAGES, Store
 
 
 class Replicas:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, client: OpClient) -> None:
+        self._client = client
         self._connection: AbstractConnection | None = None
         self._in_use = asyncio.Lock()
         self._count: int | None = None
@@ -30,7 +30,7 @@ class Replicas:
                 with contextlib.suppress(*OUTAGES):
                     async with asyncio.timeout(5):
                         connection = await self._count_replicas()
-                        [answer] = await self._store.run(connection, pack("confirm", claim.ref))
+                        [answer] = await self._client.run(connection, pack("confirm", claim.ref))
                         if answer.refused or await ask(connection, "WAIT", self._count, 1000) >= self._count:
                             return not answer.refused
                 await self.close()
@@ -51,6 +51,6 @@ class Replicas:
 
     async def _count_replicas(self) -> AbstractConnection:
         if not (self._connection and self._connection.is_connected):
-            self._connection = await self._store.location.connect()
+            self._connection = await self._client.location.connect()
         self._count = replicas_to_await(await read_info(self._connection, "replication"))
         return self._connection

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from celeriac_workers.engine.store import Store
+from celeriac_workers.engine.client import OpClient
 from celeriac_workers.telemetry import log
 
 _TICK = 0.15
 
 
 async def rescue_forever(
-    store: Store, queue_is_empty: Callable[[str], Awaitable[bool]], upkeep: dict[str, Any]
+    client: OpClient, queue_is_empty: Callable[[str], Awaitable[bool]], upkeep: dict[str, Any]
 ) -> None:
     checking: asyncio.Future[None] | None = None
 
@@ -19,14 +19,14 @@ async def rescue_forever(
         for queue in queues:
             try:
                 if await queue_is_empty(queue):
-                    await store.call("resend", {"queue": queue}, patient=True)
+                    await client.call("resend", {"queue": queue}, patient=True)
             except Exception as error:
                 log.debug("Could not read the depth of queue %s: %r", queue, error)
 
     while True:
         pause = _TICK
         try:
-            found = (await store.call("rescue", upkeep, patient=True)).value
+            found = (await client.call("rescue", upkeep, patient=True)).value
             # A broker that does not answer must not hold up timers.
             if "overdue" in found and (checking is None or checking.done()):
                 checking = asyncio.ensure_future(resend_from(found["overdue"]))

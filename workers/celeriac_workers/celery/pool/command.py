@@ -9,12 +9,12 @@ from typing import Any
 
 from celery import signals
 
-from celeriac_workers.runtime.pool import Pool
-from celeriac_workers.runtime.runner import DEFAULT_SLOTS
-from celeriac_workers.runtime.service import Service
+from celeriac_workers.celery.binding import Binding
+from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
+from celeriac_workers.celery.pool.pool import Pool
 
 
-def run_worker(service: Service, flags: Sequence[str]) -> None:
+def run_worker(binding: Binding, flags: Sequence[str]) -> None:
     # Celery would load Pygments to colour the output of other commands, and does without it.
     sys.modules.setdefault("pygments", None)  # type: ignore[arg-type]
     from celery.bin.base import CLIContext
@@ -24,16 +24,16 @@ def run_worker(service: Service, flags: Sequence[str]) -> None:
         del sys.modules["pygments"]
     signals.celeryd_after_setup.connect(_collect_again)
     defaults = []
-    if not service.attached:
+    if not binding.attached:
         # Several workers on one machine need names of their own, and none needs to hear the others.
         defaults = ["-n", f"celeriac-{os.getpid()}@%h", "--without-gossip", "--without-mingle"]
         if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
-            service.celery.conf.update(worker_pool=Pool, worker_concurrency=DEFAULT_SLOTS)
+            binding.celery.conf.update(worker_pool=Pool, worker_concurrency=DEFAULT_SLOTS)
     # Not through the `celery` command, which would load its shell and Flower into every worker.
     worker.params += [
-        option for kind in ("worker", "preload") for option in service.celery.user_options[kind]
+        option for kind in ("worker", "preload") for option in binding.celery.user_options[kind]
     ]
-    worker.main([*defaults, *flags], "celeriac worker", obj=CLIContext(service.celery, None, None))
+    worker.main([*defaults, *flags], "celeriac worker", obj=CLIContext(binding.celery, None, None))
 
 
 def _collect_again(**_: Any) -> None:

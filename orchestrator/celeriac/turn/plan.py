@@ -30,9 +30,9 @@ class Branch(msgspec.Struct, array_like=True):
     """For `each`: the value that labels each item."""
 
 
-Node = int | Branch
-"""A member's index, or a list of further nodes."""
-Plan = list[tuple[str, Node]]
+Item = int | Branch
+"""A member's index, or a list of further items."""
+Plan = list[tuple[str, Item]]
 """Each `tool_use` id with what answers it."""
 
 
@@ -52,7 +52,7 @@ class Planner:
         self._tools, self._member_for, self._load_result = dict.fromkeys(tools), member_for, load_result
         self._bytes = 0
 
-    async def add_tool_use(self, block: dict[str, Any]) -> Node:
+    async def add_tool_use(self, block: dict[str, Any]) -> Item:
         before, size = len(self.members), self._bytes
         try:
             return await self.add_invocation({"name": block.get("name"), "arguments": block["input"]}, 0)
@@ -65,7 +65,7 @@ class Planner:
                 f"Nothing of this call ran: one turn takes {limit}. Split it over several turns.",
             )
 
-    async def add_invocation(self, invocation: Any, depth: int) -> Node:
+    async def add_invocation(self, invocation: Any, depth: int) -> Item:
         self._check_size()
         invocation = _decoded(invocation)
         name = invocation.get("name") if isinstance(invocation, dict) else None
@@ -115,7 +115,7 @@ class Planner:
         if not isinstance(values, list):
             raise ToolError(f'"each" needs a list, and found {_outline(values)}. Give a "pointer" to a list.')
         self._check_size(len(values))
-        items: list[Node] = [await self._add_call(name, shared | {argument: value}) for value in values]
+        items: list[Item] = [await self._add_call(name, shared | {argument: value}) for value in values]
         return Branch(name, items, [_label(value) for value in values])
 
     async def _add_call(self, name: str, arguments: dict[str, Any]) -> int:

@@ -8,24 +8,24 @@ import socket
 from typing import Any
 
 from celeriac_workers.engine.channels import Channels
+from celeriac_workers.engine.client import OpClient
 from celeriac_workers.engine.jobs import SETTLED, Claim, Verdict
 from celeriac_workers.engine.replicas import Replicas
 from celeriac_workers.engine.script import Answer
-from celeriac_workers.engine.store import Store
 from celeriac_workers.loops import spawn
 
 _BEAT_EVERY = 1.0
 _RECONCILE_EVERY = 5
 
 
-class Holder:
-    def __init__(self, store: Store, channels: Channels, worker: str | None) -> None:
+class Claimant:
+    def __init__(self, client: OpClient, channels: Channels, worker: str | None) -> None:
         self.id = os.urandom(6).hex()
         self.worker = worker or f"{socket.gethostname()}:{os.getpid()}"
         self.about: dict[str, Any] = {"worker": self.worker}
         """Shown to operators: the queues and the tools that this process serves."""
-        self._store, self._channels = store, channels
-        self._replicas = Replicas(store)
+        self._client, self._channels = client, channels
+        self._replicas = Replicas(client)
         self._serial = 0
         # A token is listed from before its claim is asked for, so reconciling cannot miss it.
         self._jobs: dict[str, str] = {}
@@ -40,7 +40,7 @@ class Holder:
         self._jobs[token] = job
         try:
             args = {**ref, "worker": self.worker, "task": task_id}
-            answer = await self._store.call("claim", args, patient=True)
+            answer = await self._client.call("claim", args, patient=True)
             if answer.refused:
                 return None
             claim = self._claims[token] = Claim(ref, answer.value, answer.blobs)
@@ -56,14 +56,14 @@ class Holder:
         answer = None
         if verdict is not SETTLED:
             args = {**claim.ref, "verdict": verdict.fields}
-            answer = self._store.call("settle", args, *verdict.blobs, patient=True)
+            answer = self._client.call("settle", args, *verdict.blobs, patient=True)
         self._jobs.pop(claim.ref["token"], None)
         self._claims.pop(claim.ref["token"], None)
         return answer
 
     async def retire(self) -> None:
         """Hand back whatever is still claimed. Without this, the rescuer does it a moment later."""
-        await self._store.call("retire", {"holder": self.id})
+        await self._client.call("retire", {"holder": self.id})
 
     async def close(self) -> None:
         self._heart.cancel()
@@ -91,12 +91,12 @@ class Holder:
                     "deaf": self._channels.refused,
                 }
                 reconnected, connections = (
-                    connections != self._store.connections_made,
-                    self._store.connections_made,
+                    connections != self._client.connections_made,
+                    self._client.connections_made,
                 )
                 if reconnected or count % _RECONCILE_EVERY == 0:
                     args |= {"tokens": self._jobs, "serial": self._serial}
-                answer = await self._store.call("beat", args, patient=True)
+                answer = await self._client.call("beat", args, patient=True)
                 for token in answer.value.get("stale", ()):
                     self._stop_if_held(token)
                 if answer.value.get("unheard"):

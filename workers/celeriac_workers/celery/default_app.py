@@ -99,7 +99,7 @@ def direct_queue(name: str) -> Any:
     return kombu.Queue(name, kombu.Exchange(name), routing_key=name)
 
 
-class PrivateCelery(Celery):
+class DefaultCelery(Celery):
     def __init__(self, name: str, locate: Callable[[], Location]) -> None:
         queues = type("Queues", (_Queues,), {"prefix": f"{name}."})
         amqp = type("AMQP", (AMQP,), {"Connection": _Connection, "queues_cls": queues})

@@ -10,7 +10,7 @@ from typing import Any
 
 from celery import Signature, chord, group
 
-from celeriac_workers.engine.jobs import Nudge, is_body
+from celeriac_workers.engine.jobs import Due, is_body
 
 NO_TIME_LIMIT = 30 * 24 * 3600
 """Celery has no way to lift a global limit for one message, so turns ask for a month."""
@@ -26,7 +26,7 @@ def call_task(app_name: str) -> str:
     return f"celeriac.{app_name}.call"
 
 
-def due_signatures(app: Any, app_name: str, nudges: Iterable[Nudge]) -> Iterator[Any]:
+def due_signatures(app: Any, app_name: str, nudges: Iterable[Due]) -> Iterator[Any]:
     """Every task that these nudges send now, with the options that make it part of its chord."""
     for (round_id, body), due in itertools.groupby(
         nudges, lambda n: (n.job.rpartition("-")[0], is_body(n.job))
@@ -52,7 +52,7 @@ class RoundChord(chord):
             yield member
 
 
-def _signature(app: Any, task: str, nudge: Nudge) -> Any:
+def _signature(app: Any, task: str, nudge: Due) -> Any:
     turn = is_body(nudge.job)
     options: dict[str, Any] = {
         "task_id": nudge.task_id,

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from celeriac.runs import references
-from celeriac.runs.plan import Planner
-from celeriac.runs.spec import Spec
-from celeriac.runs.storage import Storage
+from celeriac.store.run_store import RunStore
+from celeriac.store.spec import Spec
+from celeriac.turn import references
+from celeriac.turn.plan import Planner
 from celeriac_workers.engine.jobs import Member
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import ToolError, invalid, verdict_for
@@ -23,13 +23,13 @@ TURN_QUEUE = " turns"
 class Members:
     def __init__(
         self,
-        storage: Storage,
+        store: RunStore,
         run_id: str,
         spec: Spec,
         tools: dict[str, Tool],
         queue_for: Callable[[str], str],
     ) -> None:
-        self._storage, self._run_id, self._spec = storage, run_id, spec
+        self._store, self._run_id, self._spec = store, run_id, spec
         self._tools, self._queue_for = tools, queue_for
         self._rules: dict[str, Member] = {}
         self._results: dict[str, Any] = {}
@@ -58,7 +58,7 @@ class Members:
         rules = tool.rules() if tool else self._spec.rules[name]
         rules = replace(rules, queue=self._queue_for(rules.queue))
         if rules.gate and rules.gate.per:
-            [context] = await self._storage.values(("GET", f"shared:{self._run_id}"))
+            [context] = await self._store.values(("GET", f"shared:{self._run_id}"))
             tenant = msgspec.json.decode(context or b"{}").get(rules.gate.per)
             rules.gate = replace(rules.gate, name=f"{name}:{digest(tenant)}")
         self._rules[name] = rules
@@ -66,10 +66,10 @@ class Members:
 
     async def _load_result(self, name: str) -> Any:
         if name not in self._results:
-            job = await references.find(self._storage, self._run_id, name)
+            job = await references.find(self._store, self._run_id, name)
             if job.failure:
                 raise ToolError(f"The call {name} failed, so it has no values to take.")
-            [[output]] = await self._storage.job_data([job.id], "out")
+            [[output]] = await self._store.job_data([job.id], "out")
             self._results[name] = msgspec.json.decode(output)
         return self._results[name]
 

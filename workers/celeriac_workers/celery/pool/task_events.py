@@ -7,17 +7,17 @@ from typing import Any
 
 from celery.utils.time import utcoffset
 
-from celeriac_workers.engine.store import Store
-from celeriac_workers.runtime import wire
+from celeriac_workers.celery import messages
+from celeriac_workers.engine.client import OpClient
 
 _FLUSH_AFTER = 0.05
 _MOST_HELD = 30_000  # While Redis is away. Events are a view, and the run keeps the truth.
 
 
 class TaskEvents:
-    def __init__(self, celery: Any, store: Store, hostname: str) -> None:
+    def __init__(self, celery: Any, client: OpClient, hostname: str) -> None:
         self.enabled = bool(celery.conf.worker_send_task_events)
-        self._clock, self._store = celery.clock, store
+        self._clock, self._client = celery.clock, client
         self._exchange = celery.conf.event_exchange
         self._common = {"hostname": hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
         self._events: list[dict[str, Any]] = []
@@ -38,6 +38,6 @@ class TaskEvents:
         elif self._events:
             events, self._events = self._events, []
             headers = {"hostname": self._common["hostname"]}
-            message = wire.envelope(events, headers, self._exchange, "task.multi", delivery_mode=1)
-            channel = f"/{self._store.location.db}.{self._exchange}/task.multi"
-            self._sending = self._store.call("broadcast", {"channel": channel}, message, patient=True)
+            message = messages.envelope(events, headers, self._exchange, "task.multi", delivery_mode=1)
+            channel = f"/{self._client.location.db}.{self._exchange}/task.multi"
+            self._sending = self._client.call("broadcast", {"channel": channel}, message, patient=True)

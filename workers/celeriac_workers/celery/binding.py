@@ -4,19 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from celeriac_workers.engine.holder import Holder
+from celeriac_workers.celery import canvas, lifecycle
+from celeriac_workers.celery.connections import Connections, Handler
+from celeriac_workers.celery.default_app import DefaultCelery, direct_queue
+from celeriac_workers.celery.tasks import JobTask
+from celeriac_workers.engine.claimant import Claimant
 from celeriac_workers.engine.jobs import Claim, Verdict, is_body
 from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.script import Script
 from celeriac_workers.loops import PerProcess, engine_loop
-from celeriac_workers.runtime import canvas, lifecycle
-from celeriac_workers.runtime.node import Handler, Node
-from celeriac_workers.runtime.private import PrivateCelery, direct_queue
-from celeriac_workers.runtime.tasks import JobTask
 
 
 @dataclass(frozen=True)
-class Work:
+class Handlers:
     """All that the runtime knows of the layer above it."""
 
     script: Script
@@ -27,31 +27,33 @@ class Work:
     upkeep: dict[str, Any]
 
 
-class Service:
+class Binding:
     def __init__(
         self,
         name: str,
         locate: Callable[[], Location],
-        work: Work,
+        handlers: Handlers,
         celery: Any = None,
         turn_queue: str | None = None,
     ) -> None:
-        self.name, self.work, self.locate = name, work, locate
+        self.name, self.handlers, self.locate = name, handlers, locate
         self.attached = celery is not None
-        self.celery = celery if self.attached else PrivateCelery(name, locate)
+        self.celery = celery if self.attached else DefaultCelery(name, locate)
         self._turn_queue = turn_queue
-        self._node = PerProcess(lambda: Node(self.celery, name, locate(), work.script, self.attached))
+        self._connections = PerProcess(
+            lambda: Connections(self.celery, name, locate(), handlers.script, self.attached)
+        )
         self.worker_name: str | None = None
         self.about: dict[str, Any] = {}
-        base = type("JobTask", (JobTask,), {"service": self})
+        base = type("JobTask", (JobTask,), {"binding": self})
         for task in (canvas.turn_task(name), canvas.call_task(name)):
             self.celery.task(name=task, base=base, bind=True, shared=False, autoretry_for=())(JobTask.run)
         self.declare_queue(turn_queue)
         lifecycle.watch(self)
 
     @property
-    def node(self) -> Node:
-        return self._node.get()
+    def connections(self) -> Connections:
+        return self._connections.get()
 
     @property
     def turn_queue(self) -> str:
@@ -72,16 +74,16 @@ class Service:
                 self.celery.amqp.queues.select_add(queue)
 
     def handler(self, job: str, name: str) -> Handler | None:
-        return self.work.turn_handler(name) if is_body(job) else self.work.call_handler(name)
+        return self.handlers.turn_handler(name) if is_body(job) else self.handlers.call_handler(name)
 
-    def join(self) -> Holder:
-        return self.node.join(self.worker_name, self.about, self.work.upkeep)
+    def join(self) -> Claimant:
+        return self.connections.join(self.worker_name, self.about, self.handlers.upkeep)
 
     async def claim(self, job: str, name: str, task_id: str) -> Claim | None:
-        holder = self.join()
+        claimant = self.join()
         if self.handler(job, name):
-            return await holder.claim(job, task_id)
-        await self.node.store.call("decline", {"job": job}, patient=True)
+            return await claimant.claim(job, task_id)
+        await self.connections.client.call("decline", {"job": job}, patient=True)
         return None
 
     async def settle(self, claim: Claim, verdict: Verdict) -> None:
@@ -89,6 +91,6 @@ class Service:
             await answer
 
     def disconnect(self) -> None:
-        if node := self._node.peek():
-            engine_loop.wait(node.close())
-            self._node.reset()
+        if connections := self._connections.peek():
+            engine_loop.wait(connections.close())
+            self._connections.reset()

@@ -11,16 +11,16 @@ import msgspec
 from celery.app.trace import build_tracer
 from celery.worker import state as worker_state
 
+from celeriac_workers.celery import canvas
+from celeriac_workers.celery.binding import Binding
+from celeriac_workers.celery.brokers import RedisBroker
+from celeriac_workers.celery.pool.fetcher import Fetcher
+from celeriac_workers.celery.pool.task_events import TaskEvents
+from celeriac_workers.celery.pool.threads import Threads
+from celeriac_workers.celery.tasks import Attempt
 from celeriac_workers.engine import jobs
 from celeriac_workers.engine.jobs import Claim
 from celeriac_workers.loops import engine_loop, spawn
-from celeriac_workers.runtime import canvas
-from celeriac_workers.runtime.brokers import RedisBroker
-from celeriac_workers.runtime.lanes import Lane
-from celeriac_workers.runtime.service import Service
-from celeriac_workers.runtime.task_events import TaskEvents
-from celeriac_workers.runtime.tasks import Attempt
-from celeriac_workers.runtime.threads import Threads
 from celeriac_workers.telemetry import log
 
 DEFAULT_SLOTS = 100
@@ -30,75 +30,77 @@ OtherTask = Callable[[str, dict[str, Any], Callable[[], None]], None]
 """Takes a message that is not a job, with its queue, and calls back once it needs no slot."""
 
 
-class Runner:
+class Dispatcher:
     """Lives on the engine loop."""
 
     def __init__(
-        self, service: Service, queues: Callable[[], list[str]], slots: int, other: OtherTask
+        self, binding: Binding, queues: Callable[[], list[str]], slots: int, other: OtherTask
     ) -> None:
-        self.service, self.threads, self._other = service, Threads(), other
-        self.hostname = service.join().worker
-        self.events = TaskEvents(service.celery, service.node.store, self.hostname)
-        tasks = [service.celery.tasks[name(service.name)] for name in (canvas.turn_task, canvas.call_task)]
+        self.binding, self.threads, self._other = binding, Threads(), other
+        self.hostname = binding.join().worker
+        self.events = TaskEvents(binding.celery, binding.connections.client, self.hostname)
+        tasks = [binding.celery.tasks[name(binding.name)] for name in (canvas.turn_task, canvas.call_task)]
         self._tracers = {
-            t.name: build_tracer(t.name, t, hostname=self.hostname, app=service.celery) for t in tasks
+            t.name: build_tracer(t.name, t, hostname=self.hostname, app=binding.celery) for t in tasks
         }
         self._ended: deque[_Running] = deque()
         self._collecting = False
-        location, turns = service.node.store.location, service.turn_queue
-        self.tool_lane = Lane(location, lambda: [q for q in queues() if q != turns], slots, self._take)
-        self.lanes = [
-            self.tool_lane,
-            Lane(location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take),
+        location, turns = binding.connections.client.location, binding.turn_queue
+        self.tool_fetcher = Fetcher(location, lambda: [q for q in queues() if q != turns], slots, self._take)
+        self.fetchers = [
+            self.tool_fetcher,
+            Fetcher(location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take),
         ]
-        if isinstance(broker := service.node.broker, RedisBroker):
-            broker.offer = lambda queue, message: any(lane.offer(queue, message) for lane in self.lanes)
+        if isinstance(broker := binding.connections.broker, RedisBroker):
+            broker.offer = lambda queue, message: any(
+                fetcher.offer(queue, message) for fetcher in self.fetchers
+            )
 
     def close(self) -> None:
-        for lane in self.lanes:
-            lane.close()
+        for fetcher in self.fetchers:
+            fetcher.close()
 
     async def drain(self) -> None:
         self.close()
-        for lane in self.lanes:
-            await lane.drained()
+        for fetcher in self.fetchers:
+            await fetcher.drained()
         self.events.flush()
-        await self.service.node.store.call(
-            "depth", {"queue": self.service.turn_queue}, patient=True
+        await self.binding.connections.client.call(
+            "depth", {"queue": self.binding.turn_queue}, patient=True
         )  # Held outcomes go first.
 
     def put_back(self, queue: str, message: dict[str, Any]) -> None:
-        self.service.node.store.call(
+        self.binding.connections.client.call(
             "push", {"queue": queue, "back": True}, msgspec.json.encode(message), patient=True
         )
 
-    def _take(self, lane: Lane, queue: str, raw: bytes) -> None:
+    def _take(self, fetcher: Fetcher, queue: str, raw: bytes) -> None:
         try:
             message = msgspec.json.decode(raw)
             if message["headers"].get("task") not in self._tracers:
-                return self._other(queue, message, partial(engine_loop.soon, lane.free))
+                return self._other(queue, message, partial(engine_loop.soon, fetcher.free))
             body = message["body"]
             encoded = message["properties"].get("body_encoding") == "base64"
             _, kwargs, embedded = msgspec.json.decode(base64.b64decode(body) if encoded else body)
             request = message["headers"] | embedded
         except Exception as error:
             log.error("Dropped a message on %s that is not a Celery task: %r", queue, error)
-            return lane.free()
+            return fetcher.free()
         request.update(
             hostname=self.hostname, headers={}, delivery_info=message["properties"].get("delivery_info")
         )
-        spawn(self._start(lane, request, kwargs))
+        spawn(self._start(fetcher, request, kwargs))
 
-    async def _start(self, lane: Lane, request: dict[str, Any], kwargs: dict[str, str]) -> None:
+    async def _start(self, fetcher: Fetcher, request: dict[str, Any], kwargs: dict[str, str]) -> None:
         claim = None
         try:
-            claim = await self.service.claim(kwargs["job"], kwargs["name"], request["id"])
+            claim = await self.binding.claim(kwargs["job"], kwargs["name"], request["id"])
         finally:
             if claim is None:
-                lane.free()
+                fetcher.free()
         if claim is None:
             return
-        running = _Running(self, lane, claim, request, kwargs)
+        running = _Running(self, fetcher, claim, request, kwargs)
         worker_state.task_accepted(running)
         shown = {"name": running.name, "args": request["argsrepr"], "kwargs": request["kwargsrepr"]}
         self.events.add("task-received", running.id, root_id=request["root_id"], retries=0, **shown)
@@ -146,7 +148,7 @@ class Runner:
                     runtime=time.time() - running.time_start,
                 )
             # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
-            running.holder.settle(running.claim, verdict)
+            running.claimant.settle(running.claim, verdict)
             running.free_slot()
 
 
@@ -156,27 +158,32 @@ class _Running(Attempt):
     acknowledged = True
 
     def __init__(
-        self, runner: Runner, lane: Lane, claim: Claim, request: dict[str, Any], kwargs: dict[str, str]
+        self,
+        dispatcher: Dispatcher,
+        fetcher: Fetcher,
+        claim: Claim,
+        request: dict[str, Any],
+        kwargs: dict[str, str],
     ) -> None:
-        super().__init__(runner.service, claim)
-        self.holder = runner.service.join()
+        super().__init__(dispatcher.binding, claim)
+        self.claimant = dispatcher.binding.join()
         self.id, self.type, self.name = request["id"], request["task"], request["shadow"]
         self.request, self.kwargs = request | {"attempt": self}, kwargs
         self.time_start = time.time()
         self.reported: jobs.Verdict | None = None
-        self._lane: Lane | None = lane
+        self._fetcher: Fetcher | None = fetcher
 
     @property
     def task(self) -> Any:
-        return self.service.celery.tasks[self.type]
+        return self.binding.celery.tasks[self.type]
 
     def report(self) -> None:
         self.reported = self.verdict
 
     def free_slot(self) -> None:
-        if self._lane:
-            self._lane.free()
-        self._lane = None
+        if self._fetcher:
+            self._fetcher.free()
+        self._fetcher = None
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
         engine_loop.soon(self.claim.stop)

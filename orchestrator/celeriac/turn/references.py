@@ -5,8 +5,8 @@ A reference is relative to its run, so it cannot reach into another, and it stil
 
 import re
 
-from celeriac.runs.records import JobRecord, read_job
-from celeriac.runs.storage import Storage
+from celeriac.store.records import JobRecord, read_job
+from celeriac.store.run_store import RunStore
 from celeriac_workers.tools.call import ToolError
 
 _REFERENCE = re.compile(r"r(\d{1,9})(?:-(\d{1,9}))?")
@@ -16,29 +16,29 @@ def reference(turn: int, slot: int | None = None) -> str:
     return f"r{turn}" if slot is None else f"r{turn}-{slot}"
 
 
-async def whole_round(storage: Storage, run_id: str, name: str) -> tuple[int, list[JobRecord]] | None:
+async def whole_round(store: RunStore, run_id: str, name: str) -> tuple[int, list[JobRecord]] | None:
     found = _REFERENCE.fullmatch(name)
-    ids = await storage.round_ids(run_id, int(found[1]), int(found[1])) if found and not found[2] else []
-    return (int(name[1:]), (await storage.rounds(ids))[0][1]) if ids else None
+    ids = await store.round_ids(run_id, int(found[1]), int(found[1])) if found and not found[2] else []
+    return (int(name[1:]), (await store.rounds(ids))[0][1]) if ids else None
 
 
-async def find(storage: Storage, run_id: str, name: str) -> JobRecord:
+async def find(store: RunStore, run_id: str, name: str) -> JobRecord:
     """The finished call that a reference names, or the latest success of the tool of that name."""
     if not _REFERENCE.fullmatch(name):
-        name = (await _latest(storage, run_id)).get(name, name)
+        name = (await _latest(store, run_id)).get(name, name)
     if (found := _REFERENCE.fullmatch(name)) and found[2]:
-        for round_id in await storage.round_ids(run_id, int(found[1]), int(found[1])):
-            [doc] = await storage.values(("HGET", f"round:{round_id}", str(int(found[2]))))
+        for round_id in await store.round_ids(run_id, int(found[1]), int(found[1])):
+            [doc] = await store.values(("HGET", f"round:{round_id}", str(int(found[2]))))
             if doc and (job := read_job(doc)).state == "done":
                 job.id = f"{round_id}-{int(found[2])}"
                 return job
-    known = ", ".join(f"{tool} ({ref})" for tool, ref in (await _latest(storage, run_id)).items())
+    known = ", ".join(f"{tool} ({ref})" for tool, ref in (await _latest(store, run_id)).items())
     choices = f"The latest result of each tool: {known}." if known else "No tool has returned a result yet."
     raise ToolError(f"No earlier turn of this run has a result {name[:100]!r}. {choices}")
 
 
-async def _latest(storage: Storage, run_id: str) -> dict[str, str]:
-    rounds = await storage.round_records(await storage.round_ids(run_id))
+async def _latest(store: RunStore, run_id: str) -> dict[str, str]:
+    rounds = await store.round_records(await store.round_ids(run_id))
     return {
         tool: reference(turn, slot)
         for turn, record in enumerate(rounds)

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from celeriac.runs.plan import Branch, Node, Plan, read_plan
-from celeriac.runs.records import JobRecord, read_job
-from celeriac.runs.references import reference
-from celeriac.runs.storage import Storage
+from celeriac.store.records import JobRecord, read_job
+from celeriac.store.run_store import RunStore
+from celeriac.turn.plan import Branch, Item, Plan, read_plan
+from celeriac.turn.references import reference
 
 DEFAULT_RESULTS_BYTES = 100_000
 MAX_ATTACHED_BYTES = 10_000_000
@@ -34,7 +34,7 @@ class Outcome:
 
 
 async def gather(
-    storage: Storage, round_id: str, turn: int, budget: int, blobs: list[bytes]
+    store: RunStore, round_id: str, turn: int, budget: int, blobs: list[bytes]
 ) -> list[dict[str, Any]]:
     """`blobs` are as `runs.attach_outcomes` lays them out."""
     outcomes = [Outcome(read_job(doc), head) for doc, head in zip(blobs[1::2], blobs[2::2], strict=True)]
@@ -43,7 +43,7 @@ async def gather(
         if outcome.job.media:
             outcome.attached, outcome.left_out = [], 1
             if weight_left > 0:
-                [[stored]] = await storage.job_data([f"{round_id}-{slot}"], "media")
+                [[stored]] = await store.job_data([f"{round_id}-{slot}"], "media")
                 attachments = msgspec.json.decode(stored)
                 for block, weight in attachments:
                     room, weight_left = room - len(block["source"]["data"]), weight_left - weight
@@ -69,7 +69,7 @@ def fit(plan: Plan, outcomes: list[Outcome], turn: int, budget: int) -> list[dic
             layout = _Layout(outcomes, turn, _largest(lambda length: size_at(length) <= budget, high))
         texts = layout.texts(plan)
     return [
-        layout.tool_result(use, node, text.decode()) for (use, node), text in zip(plan, texts, strict=True)
+        layout.tool_result(use, part, text.decode()) for (use, part), text in zip(plan, texts, strict=True)
     ]
 
 
@@ -99,11 +99,11 @@ def _largest(fits: Callable[[int], bool], high: int) -> int:
     return low
 
 
-def _slots(node: Node) -> Iterator[int]:
-    if isinstance(node, int):
-        yield node
+def _slots(part: Item) -> Iterator[int]:
+    if isinstance(part, int):
+        yield part
     else:
-        for item in node.items:
+        for item in part.items:
             yield from _slots(item)
 
 
@@ -118,18 +118,18 @@ class _Layout:
 
     def texts(self, plan: Plan) -> list[bytes]:
         return [
-            self._native(node) if isinstance(node, int) else _encode(self._items(node)) for _, node in plan
+            self._native(part) if isinstance(part, int) else _encode(self._items(part)) for _, part in plan
         ]
 
-    def tool_result(self, use: str, node: Node, text: str) -> dict[str, Any]:
+    def tool_result(self, use: str, part: Item, text: str) -> dict[str, Any]:
         result: dict[str, Any] = {"type": "tool_result", "tool_use_id": use, "content": text}
-        if isinstance(node, int) and self.outcomes[node].job.failure:
+        if isinstance(part, int) and self.outcomes[part].job.failure:
             return result | {"is_error": True}
         attachments = []
-        for slot in _slots(node):
+        for slot in _slots(part):
             for number, block in enumerate(self.outcomes[slot].attached or (), 1):
                 label = {"type": "text", "text": f"{reference(self.turn, slot)}, attachment {number}:"}
-                attachments += [block] if isinstance(node, int) else [label, block]
+                attachments += [block] if isinstance(part, int) else [label, block]
         return result | {"content": [{"type": "text", "text": text}, *attachments]} if attachments else result
 
     def _native(self, slot: int) -> bytes:
@@ -144,22 +144,22 @@ class _Layout:
     def _items(self, branch: Branch) -> list[dict[str, Any]]:
         items: list[dict[str, Any]] = []
         skipped: list[int] = []
-        for position, node in enumerate(branch.items):
-            if self.listed is not None and self.listed.isdisjoint(slots := list(_slots(node))):
+        for position, part in enumerate(branch.items):
+            if self.listed is not None and self.listed.isdisjoint(slots := list(_slots(part))):
                 skipped += slots
                 continue
             if skipped:
                 items.append(self._gap(skipped))
                 skipped = []
             item: dict[str, Any] = {
-                "tool_name": self.outcomes[node].job.name if isinstance(node, int) else node.name
+                "tool_name": self.outcomes[part].job.name if isinstance(part, int) else part.name
             }
             if self.listed is not None:
                 item["index"] = position
             if branch.values is not None:
                 item["value"] = branch.values[position]
             items.append(
-                item | (self._fields(node) if isinstance(node, int) else {"output": self._items(node)})
+                item | (self._fields(part) if isinstance(part, int) else {"output": self._items(part)})
             )
         return [*items, self._gap(skipped)] if skipped else items
 

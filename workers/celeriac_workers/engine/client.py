@@ -18,7 +18,7 @@ import msgspec
 from redis import exceptions as redis_errors
 from redis.asyncio.connection import AbstractConnection
 
-from celeriac_workers.engine.jobs import Nudge
+from celeriac_workers.engine.jobs import Due
 from celeriac_workers.engine.location import Location, ask
 from celeriac_workers.engine.script import Answer, Script, pack, unpack
 from celeriac_workers.engine.server import Server
@@ -32,7 +32,7 @@ OUTAGES = (redis_errors.RedisError, OSError)
 _REPLY_TIMEOUT = 5.0
 _SMALL_BATCH, _BATCH = 32, 500
 _RESTART_MARKER = "return 'celeriac'"
-_read_nudges = msgspec.json.Decoder(list[Nudge]).decode
+_read_nudges = msgspec.json.Decoder(list[Due]).decode
 
 
 @dataclass(slots=True)
@@ -43,9 +43,9 @@ class _Request:
     new_work: bool
 
 
-class Store:
+class OpClient:
     def __init__(
-        self, location: Location, prefix: str, script: Script, publish: Callable[[list[Nudge]], None]
+        self, location: Location, prefix: str, script: Script, publish: Callable[[list[Due]], None]
     ) -> None:
         self.location, self.prefix, self.script = location, prefix, script
         self.server: Server | None = None

@@ -13,18 +13,18 @@ from celeriac_workers.loops import engine_loop
 from celeriac_workers.telemetry import log
 
 if TYPE_CHECKING:
-    from celeriac_workers.runtime.service import Service
+    from celeriac_workers.celery.binding import Binding
 
 _CALL_ID = re.compile(r"[0-9a-f]{16}-\d+")
-_services: "weakref.WeakSet[Service]" = weakref.WeakSet()
-_serving: list["Service"] = []
+_bindings: "weakref.WeakSet[Binding]" = weakref.WeakSet()
+_serving: list["Binding"] = []
 
 
-def watch(service: "Service") -> None:
-    _services.add(service)
+def watch(binding: "Binding") -> None:
+    _bindings.add(binding)
 
 
-def serving() -> list["Service"]:
+def serving() -> list["Binding"]:
     return _serving
 
 
@@ -38,42 +38,44 @@ def unusable_settings(conf: Any) -> str | None:
     return None
 
 
-async def check_redis(service: "Service") -> Server:
-    await service.node.store.call("depth", {"queue": service.node.store.prefix})
-    assert service.node.store.server
-    return service.node.store.server
+async def check_redis(binding: "Binding") -> Server:
+    await binding.connections.client.call("depth", {"queue": binding.connections.client.prefix})
+    assert binding.connections.client.server
+    return binding.connections.client.server
 
 
 def _on_setup(instance: Any, **_: Any) -> None:
     """Runs once logging is set up, and before any child is forked."""
-    for service in [s for s in _services if s.celery is instance.app]:
+    for binding in [s for s in _bindings if s.celery is instance.app]:
         try:
-            if problem := unusable_settings(service.celery.conf):
+            if problem := unusable_settings(binding.celery.conf):
                 raise ConfigError(problem)
-            if warning := engine_loop.wait(check_redis(service)).warning():
+            if warning := engine_loop.wait(check_redis(binding)).warning():
                 log.warning("%s", warning)
         except CeleriacError as error:
             raise SystemExit(f"Celeriac cannot start: {error}") from None  # Celery only logs an Exception.
-        queues = list(service.celery.amqp.queues.consume_from)
-        service.worker_name = instance.hostname
-        service.about = {"queues": queues, **service.work.describe(queues)}
-        _serving.append(service)
+        queues = list(binding.celery.amqp.queues.consume_from)
+        binding.worker_name = instance.hostname
+        binding.about = {"queues": queues, **binding.handlers.describe(queues)}
+        _serving.append(binding)
     if _serving:
         _pass_revokes_on()
 
 
 def _join(**_: Any) -> None:
-    for service in _serving:
-        engine_loop.soon(service.join)
+    for binding in _serving:
+        engine_loop.soon(binding.join)
 
 
 def _leave(**_: Any) -> None:
-    for service in _serving:
-        service.disconnect()
+    for binding in _serving:
+        binding.disconnect()
 
 
-async def _cancel(service: "Service", job: str) -> None:
-    await service.node.store.call("cancel_job", {"job": job, "cause": "The call was revoked."}, patient=True)
+async def _cancel(binding: "Binding", job: str) -> None:
+    await binding.connections.client.call(
+        "cancel_job", {"job": job, "cause": "The call was revoked."}, patient=True
+    )
 
 
 def _pass_revokes_on() -> None:
@@ -84,8 +86,8 @@ def _pass_revokes_on() -> None:
 
     def revoke(state: Any, task_ids: set[str], terminate: bool = False, *args: Any, **kwargs: Any) -> Any:
         for job in filter(_CALL_ID.fullmatch, map(job_of, task_ids)):
-            for service in _serving:
-                engine_loop.submit(_cancel(service, job))
+            for binding in _serving:
+                engine_loop.submit(_cancel(binding, job))
         return stock(state, task_ids, terminate, *args, **kwargs)
 
     control._revoke = revoke

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
+from celeriac_workers.engine.client import OUTAGES
 from celeriac_workers.engine.location import Location, ask
-from celeriac_workers.engine.store import OUTAGES
 from celeriac_workers.loops import spawn
 
 _BLOCK = 0.25
@@ -17,7 +17,7 @@ _MOST_AT_ONCE = 256
 _ROOMY = 16  # With this many free slots, one is kept for `offer`.
 
 
-class Lane:
+class Fetcher:
     """A set of queues with its own slots. Turns have one and tools another."""
 
     def __init__(
@@ -25,7 +25,7 @@ class Lane:
         location: Location,
         queues: Callable[[], list[str]],
         slots: int,
-        take: Callable[["Lane", str, bytes], None],
+        take: Callable[["Fetcher", str, bytes], None],
     ) -> None:
         self.slots, self.busy, self._asked = slots, 0, 0
         self._location, self._queues, self._take = location, queues, take

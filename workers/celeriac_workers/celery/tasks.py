@@ -14,7 +14,7 @@ from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import verdict_for
 
 if TYPE_CHECKING:
-    from celeriac_workers.runtime.service import Service
+    from celeriac_workers.celery.binding import Binding
 
 
 class CallFailed(Exception):
@@ -24,9 +24,9 @@ class CallFailed(Exception):
 class Attempt:
     """One claimed job, on its way through Celery's tracer."""
 
-    def __init__(self, service: "Service", claim: Claim) -> None:
-        self.service, self.claim = service, claim
-        self.handler = service.handler(claim.job, claim.name)
+    def __init__(self, binding: "Binding", claim: Claim) -> None:
+        self.binding, self.claim = binding, claim
+        self.handler = binding.handler(claim.job, claim.name)
         self.verdict: Verdict | None = None
 
     def execute(self) -> Verdict:
@@ -54,7 +54,7 @@ class Attempt:
 
     def report(self) -> None:
         """Blocks until Redis has the verdict, however long Redis is away."""
-        engine_loop.wait(self.service.settle(self.claim, self.verdict or jobs.LOST))
+        engine_loop.wait(self.binding.settle(self.claim, self.verdict or jobs.LOST))
 
 
 class RoundBackend(DisabledBackend):
@@ -69,7 +69,7 @@ class RoundBackend(DisabledBackend):
 
 
 class JobTask(Task):
-    service: ClassVar["Service"]
+    binding: ClassVar["Binding"]
 
     ignore_result = True
     store_errors_even_if_ignored = False
@@ -92,10 +92,10 @@ class JobTask(Task):
         # Our own pool has claimed the job already, and has run it too if it is a coroutine.
         attempt: Attempt | None = getattr(request, "attempt", None)
         if attempt is None:
-            claim = engine_loop.wait(self.service.claim(job, name, request.id))
+            claim = engine_loop.wait(self.binding.claim(job, name, request.id))
             if claim is None:
                 return "left to another worker"
-            attempt = request.attempt = Attempt(self.service, claim)
+            attempt = request.attempt = Attempt(self.binding, claim)
         try:
             attempt.verdict = attempt.verdict or attempt.execute()
         finally:

@@ -1,4 +1,4 @@
-"""Our Celery pool: a `Runner` for turns and calls, and its threads for any other task."""
+"""Our Celery pool: a `Dispatcher` for turns and calls, and its threads for any other task."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ from celery import signals
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import state as worker_state
 
+from celeriac_workers.celery import lifecycle
+from celeriac_workers.celery.pool.dispatcher import Dispatcher
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime import lifecycle
-from celeriac_workers.runtime.runner import Runner
 
 
 class Pool(BasePool):
@@ -18,7 +18,7 @@ class Pool(BasePool):
 
     def on_start(self) -> None:
         self.app.conf.broker_transport_options["fetched_by_pool"] = True
-        self._runner: Runner | None = None
+        self._dispatcher: Dispatcher | None = None
         self._stopping = False
         self._undelivered: dict[int, Callable[[], None]] = {}
         signals.worker_ready.connect(self._begin)
@@ -26,10 +26,10 @@ class Pool(BasePool):
 
     def _begin(self, sender: Any, **_: Any) -> None:
         async def begin() -> None:
-            [service] = [s for s in lifecycle.serving() if s.celery is self.app]
+            [binding] = [s for s in lifecycle.serving() if s.celery is self.app]
             queues = self.app.amqp.queues
-            self._runner = Runner(
-                service, lambda: list(queues.consume_from), self.limit, self._hand_to_celery
+            self._dispatcher = Dispatcher(
+                binding, lambda: list(queues.consume_from), self.limit, self._hand_to_celery
             )
 
         self._consumer = sender
@@ -39,8 +39,8 @@ class Pool(BasePool):
         """Any other task goes through Celery's consumer, with its countdowns, acks and rate limits."""
 
         def put_back() -> None:
-            assert self._runner
-            engine_loop.soon(self._runner.put_back, queue, message)
+            assert self._dispatcher
+            engine_loop.soon(self._dispatcher.put_back, queue, message)
             done()
 
         def deliver() -> None:
@@ -66,32 +66,32 @@ class Pool(BasePool):
         accept_callback: Any = None,
         **_: Any,
     ) -> None:
-        assert self._runner
-        lane = self._runner.tool_lane
-        engine_loop.soon(lane.occupy)
+        assert self._dispatcher
+        fetcher = self._dispatcher.tool_fetcher
+        engine_loop.soon(fetcher.occupy)
 
         def run() -> None:
             try:
                 apply_target(target, args, kwargs, callback, accept_callback)
             finally:
-                engine_loop.soon(lane.free)
+                engine_loop.soon(fetcher.free)
 
-        self._runner.threads.submit(run)
+        self._dispatcher.threads.submit(run)
 
     def terminate_job(self, pid: int, signal: Any = None) -> None:
         """A thread cannot be killed. Calls are stopped through their claims instead."""
 
     def grow(self, n: int = 1) -> None:
         self.limit += n
-        if self._runner:
-            engine_loop.soon(self._runner.tool_lane.resize, self.limit)
+        if self._dispatcher:
+            engine_loop.soon(self._dispatcher.tool_fetcher.resize, self.limit)
 
     def shrink(self, n: int = 1) -> None:
         self.grow(-n)
 
     def _stop_fetching(self, how: str, **_: Any) -> None:
-        if self._runner:
-            engine_loop.soon(self._runner.close)
+        if self._dispatcher:
+            engine_loop.soon(self._dispatcher.close)
 
     def on_stop(self) -> None:
         self._stopping = True
@@ -99,5 +99,5 @@ class Pool(BasePool):
             self._undelivered.popitem()[1]()
         # After a cold shutdown, what still runs is handed back when the process leaves the fleet.
         cold = worker_state.should_terminate is not None and worker_state.should_terminate is not False
-        if self._runner and not cold:
-            engine_loop.wait(self._runner.drain())
+        if self._dispatcher and not cold:
+            engine_loop.wait(self._dispatcher.drain())

@@ -10,19 +10,19 @@ from typing import Any
 from celery.app.trace import trace_task_ret
 from kombu.transport.virtual import Base64
 
+from celeriac_workers.celery.binding import Binding
+from celeriac_workers.celery.lifecycle import check_redis
+from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS, Dispatcher
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.runtime.lifecycle import check_redis
-from celeriac_workers.runtime.runner import DEFAULT_SLOTS, Runner
-from celeriac_workers.runtime.service import Service
 from celeriac_workers.telemetry import log
 
 
 @contextlib.contextmanager
-def embedded_worker(service: Service, slots: int = DEFAULT_SLOTS, grace: float | None = 5) -> Iterator[None]:
+def embedded_worker(binding: Binding, slots: int = DEFAULT_SLOTS, grace: float | None = 5) -> Iterator[None]:
     """On leaving, calls under way get `grace` seconds to end. Those that do not are handed back as lost."""
-    if warning := engine_loop.wait(check_redis(service)).warning():
+    if warning := engine_loop.wait(check_redis(binding)).warning():
         log.warning("%s", warning)
-    worker = _Worker(service, slots)
+    worker = _Worker(binding, slots)
     worker.start()
     try:
         yield
@@ -31,30 +31,30 @@ def embedded_worker(service: Service, slots: int = DEFAULT_SLOTS, grace: float |
 
 
 class _Worker:
-    def __init__(self, service: Service, slots: int) -> None:
-        self._service, self._slots = service, slots
+    def __init__(self, binding: Binding, slots: int) -> None:
+        self._binding, self._slots = binding, slots
         self._countdowns: dict[int, tuple[asyncio.TimerHandle, str, dict[str, Any]]] = {}
 
     def start(self) -> None:
-        service = self._service
-        service.about = {"queues": self._queues(), **service.work.describe(self._queues())}
-        self._runner = engine_loop.wait(self._make_runner())
+        binding = self._binding
+        binding.about = {"queues": self._queues(), **binding.handlers.describe(self._queues())}
+        self._dispatcher = engine_loop.wait(self._make_dispatcher())
 
     def _queues(self) -> list[str]:
-        return [queue.name for queue in self._service.celery.conf.task_queues]
+        return [queue.name for queue in self._binding.celery.conf.task_queues]
 
-    async def _make_runner(self) -> Runner:
-        return Runner(self._service, self._queues, self._slots, self._run_other_task)
+    async def _make_dispatcher(self) -> Dispatcher:
+        return Dispatcher(self._binding, self._queues, self._slots, self._run_other_task)
 
     async def stop(self, grace: float | None) -> None:
-        self._runner.close()
-        for lane in self._runner.lanes:
-            await lane.interrupt()
+        self._dispatcher.close()
+        for fetcher in self._dispatcher.fetchers:
+            await fetcher.interrupt()
         for timer, queue, message in self._countdowns.values():
             timer.cancel()
-            self._runner.put_back(queue, message)
+            self._dispatcher.put_back(queue, message)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._runner.drain(), grace)
+            await asyncio.wait_for(self._dispatcher.drain(), grace)
 
     def _run_other_task(self, queue: str, message: dict[str, Any], done: Callable[[], None]) -> None:
         headers = message["headers"]
@@ -65,11 +65,11 @@ class _Worker:
                 Base64().decode(message["body"]),
                 (message["content-type"], message["content-encoding"]),
             )
-            trace_task_ret(headers["task"], headers["id"], request, body, *kind, app=self._service.celery)
+            trace_task_ret(headers["task"], headers["id"], request, body, *kind, app=self._binding.celery)
 
         def start() -> None:
             del self._countdowns[id(message)]
-            self._runner.threads.submit(run)
+            self._dispatcher.threads.submit(run)
 
         delay = datetime.fromisoformat(headers["eta"]).timestamp() - time.time() if headers.get("eta") else 0
         self._countdowns[id(message)] = (

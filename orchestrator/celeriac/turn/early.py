@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from celeriac.claude.reply import STRICT_JSON, Reply
-from celeriac.runs.plan import BATCH_TOOL, MAX_NESTING, Planner, TooLarge
+from celeriac.turn.plan import BATCH_TOOL, MAX_NESTING, Planner, TooLarge
 from celeriac_workers.engine.jobs import Member
 
 _BATCH_OPENS = re.compile(r'\s*\{\s*"invocations"\s*:\s*\[')

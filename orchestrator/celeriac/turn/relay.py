@@ -7,9 +7,9 @@ from typing import Any
 
 from celeriac.claude.prices import Price, prompt_tokens, tally
 from celeriac.claude.reply import Reply
-from celeriac.runs.early import EarlyStart
-from celeriac.runs.plan import Planner
-from celeriac.runs.storage import Storage, new_id
+from celeriac.store.run_store import RunStore, new_id
+from celeriac.turn.early import EarlyStart
+from celeriac.turn.plan import Planner
 from celeriac_workers import telemetry
 from celeriac_workers.engine.jobs import Claim
 from celeriac_workers.loops import spawn
@@ -20,8 +20,8 @@ _EVERY = 0.025
 
 
 class Relay:
-    def __init__(self, storage: Storage, claim: Claim, reply: Reply, price: Price | None) -> None:
-        self._storage, self._claim, self._reply, self._price = storage, claim, reply, price
+    def __init__(self, store: RunStore, claim: Claim, reply: Reply, price: Price | None) -> None:
+        self._store, self._claim, self._reply, self._price = store, claim, reply, price
         self._round: str | None = None
         self._serial = 0
         self._news = asyncio.Event()
@@ -67,7 +67,7 @@ class Relay:
 
     async def flush(self) -> None:
         if self._reply.usage or self._reply.blocks:
-            await self._storage.call("stream", self.report())
+            await self._store.call("stream", self.report())
 
     def round_for(self, final: Planner) -> str | None:
         """The round that early calls are in, if they can stay."""
@@ -87,7 +87,7 @@ class Relay:
                     "round": self._round,
                     "members": [member for member, _ in ready],
                 }
-                await self._storage.call("extend", args, *(encoded for _, encoded in ready))
+                await self._store.call("extend", args, *(encoded for _, encoded in ready))
             if self._reply.unreported_text or not self._serial:
                 await self.flush()
             await asyncio.sleep(_EVERY)

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from celeriac.errors import NotFound
-from celeriac.runs.records import JobRecord, RoundRecord, RunRecord, read_job, read_round, read_run
+from celeriac.store.records import JobRecord, RoundRecord, RunRecord, read_job, read_round, read_run
+from celeriac_workers.celery.connections import Connections
 from celeriac_workers.engine.script import Answer, Script
-from celeriac_workers.runtime.node import Node
 
 _LUA = ["runs", "start", "admit", "turn", "steer", "archive"]
 SCRIPT = Script(Path(__file__).parent / "lua" / f"{name}.lua" for name in _LUA)
@@ -28,14 +28,16 @@ def as_dict(pairs: list[bytes]) -> dict[str, bytes]:
     return {name.decode(): value for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
 
 
-class Storage:
-    def __init__(self, node: Node, patient: bool = False) -> None:
-        self.node, self._patient = node, patient
+class RunStore:
+    def __init__(self, connections: Connections, patient: bool = False) -> None:
+        self.connections, self._patient = connections, patient
         self.now = 0
         """Redis's clock at the last read."""
 
     async def call(self, op: str, args: dict[str, Any], *blobs: bytes, new_work: bool = False) -> Answer:
-        answer = await self.node.store.call(op, args, *blobs, patient=self._patient, new_work=new_work)
+        answer = await self.connections.client.call(
+            op, args, *blobs, patient=self._patient, new_work=new_work
+        )
         if answer.refused == "missing":
             raise no_run(args["id"])
         return answer
@@ -43,7 +45,7 @@ class Storage:
     async def change(self, op: str, args: dict[str, Any], *blobs: bytes, new_work: bool = False) -> Answer:
         """Also waits for the messages that it causes, since the caller may exit right after."""
         answer = await self.call(op, args | {"request": new_id()}, *blobs, new_work=new_work)
-        await self.node.broker.flush()
+        await self.connections.broker.flush()
         return answer
 
     async def read(self, *commands: Command) -> list[list[bytes]]:

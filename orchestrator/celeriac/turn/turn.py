@@ -24,13 +24,13 @@ from celeriac.claude.steps import (
     after_reply,
     discard,
 )
-from celeriac.runs.gather import gather
-from celeriac.runs.members import Members
-from celeriac.runs.plan import dump_plan
-from celeriac.runs.prompts import user_message
-from celeriac.runs.relay import Relay
-from celeriac.runs.spec import Spec, read_spec
-from celeriac.runs.storage import Storage, new_id
+from celeriac.inputs import user_message
+from celeriac.store.run_store import RunStore, new_id
+from celeriac.store.spec import Spec, read_spec
+from celeriac.turn.gather import gather
+from celeriac.turn.members import Members
+from celeriac.turn.plan import dump_plan
+from celeriac.turn.relay import Relay
 from celeriac_workers import telemetry
 from celeriac_workers.engine import jobs
 from celeriac_workers.engine.jobs import Claim, Verdict
@@ -53,8 +53,8 @@ class Setup:
     queue_for: Callable[[str], str]
 
 
-async def take_turn(setup: Setup, claude: Claude, storage: Storage, claim: Claim) -> Verdict:
-    turn = _Turn(setup, claude, storage, claim)
+async def take_turn(setup: Setup, claude: Claude, store: RunStore, claim: Claim) -> Verdict:
+    turn = _Turn(setup, claude, store, claim)
     try:
         with cancelled_on_stop(claim):
             await turn.load()
@@ -70,12 +70,12 @@ async def take_turn(setup: Setup, claude: Claude, storage: Storage, claim: Claim
 
 
 class _Turn:
-    def __init__(self, setup: Setup, claude: Claude, storage: Storage, claim: Claim) -> None:
-        self._setup, self._claude, self._storage, self._claim = setup, claude, storage, claim
+    def __init__(self, setup: Setup, claude: Claude, store: RunStore, claim: Claim) -> None:
+        self._setup, self._claude, self._store, self._claim = setup, claude, store, claim
         self.tries = msgspec.json.decode(claim.input or b"{}", type=Tries)
         self._memo = msgspec.convert(claim.grant["memo"], requests.Memo)
         self._reply = Reply()
-        self._relay = Relay(storage, claim, self._reply, setup.price)
+        self._relay = Relay(store, claim, self._reply, setup.price)
 
     async def load(self) -> None:
         """Bring the log up to date with the round's results and any messages sent meanwhile."""
@@ -83,18 +83,18 @@ class _Turn:
         inbox_at = 2 + grant["log"]
         outcomes_at = inbox_at + grant["inbox"]
         self._messages, blocks = claim.blobs[2:inbox_at], []
-        self._spec = await _load_spec(self._storage, grant["spec"])
+        self._spec = await _load_spec(self._store, grant["spec"])
         if "gather" in grant:
             round_id = claim.job.rpartition("-")[0]
             blocks = await gather(
-                self._storage, round_id, grant["turn"], grant["gather"], claim.blobs[outcomes_at:]
+                self._store, round_id, grant["turn"], grant["gather"], claim.blobs[outcomes_at:]
             )
         for sent in claim.blobs[inbox_at:outcomes_at]:
             blocks += msgspec.json.decode(sent)
         if blocks:
             args = {"claim": claim.ref, "at": self._memo.live + len(self._messages), "inbox": grant["inbox"]}
             self._messages.append(user_message(blocks))
-            stored = self._storage.node.store.call("append", args, self._messages[-1], patient=True)
+            stored = self._store.connections.client.call("append", args, self._messages[-1], patient=True)
             if grant["inbox"]:  # Results alone would come out the same on another attempt.
                 await stored
         if self._spec.slow or ("gather" in grant and grant["waited"] > _CACHE_LIFETIME):
@@ -110,7 +110,7 @@ class _Turn:
         request = self._request = requests.build(
             params, spec.system, spec.tools, self._messages, self._memo, tries
         )
-        self._members = Members(self._storage, self._claim.scope, spec, setup.tools, setup.queue_for)
+        self._members = Members(self._store, self._claim.scope, spec, setup.tools, setup.queue_for)
         try:
             async with self._relay.streaming(params["model"], self._members.planner()):
                 await self._claude.stream(request, self._relay.feed)
@@ -150,7 +150,7 @@ class _Turn:
                 )
         args = self._relay.report() | {"memo": memo, "members": planner.members, "stop": reply.stop_reason}
         args |= {"round": self._relay.round_for(planner) or new_id(), "model": reply.model}
-        await self._storage.call("commit", args, reply.message(), plan, correction, answer, *planner.inputs)
+        await self._store.call("commit", args, reply.message(), plan, correction, answer, *planner.inputs)
         return jobs.SETTLED
 
     async def retry(self, step: Retry) -> Verdict:
@@ -159,7 +159,7 @@ class _Turn:
         )
         await self._relay.flush()
         if step.slows_fleet:
-            await self._storage.call("cool_down", {"delay": step.delay})
+            await self._store.call("cool_down", {"delay": step.delay})
         return jobs.again(step.delay, step.note, counts=False, new_input=msgspec.json.encode(step.tries))
 
     async def halt(self, step: Halt) -> Verdict:
@@ -170,13 +170,13 @@ class _Turn:
         if step.status == "paused":
             self._claude.forget_client()
         args = {"claim": self._claim.ref, "status": step.status, "reason": repair(shorten(step.reason, 2000))}
-        await self._storage.call("halt", args)
+        await self._store.call("halt", args)
         return jobs.SETTLED
 
 
-async def _load_spec(storage: Storage, digest: str) -> Spec:
+async def _load_spec(store: RunStore, digest: str) -> Spec:
     if digest not in _specs:
-        [stored] = await storage.values(("HGET", "specs", digest))
+        [stored] = await store.values(("HGET", "specs", digest))
         if len(_specs) >= 100:
             del _specs[next(iter(_specs))]
         _specs[digest] = read_spec(stored)

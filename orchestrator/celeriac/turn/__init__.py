@@ -1,0 +1,1 @@
+"""A turn: from the last round's results, through Claude, to the next round. Start at `turn.py`."""

@@ -1,0 +1,1 @@
+"""Our Celery pool: it fetches and claims in batches, and runs coroutines without threads."""

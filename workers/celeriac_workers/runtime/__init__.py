@@ -1,1 +1,0 @@
-"""All that touches Celery's and kombu's internals."""

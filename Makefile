@@ -16,6 +16,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	luacheck --quiet orchestrator workers
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

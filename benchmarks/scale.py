@@ -19,7 +19,6 @@ from benchmarks import servers
 from benchmarks.systems import ours
 from benchmarks.work import prompt
 from celeriac.testing.waiting import wait_until
-from celeriac.views.fleet import workers
 from celeriac_workers.loops import engine_loop
 
 CASES = {}
@@ -43,7 +42,7 @@ class Lab(contextlib.ExitStack):
 
     def workers(self, count, *flags):
         def serving():
-            return len(engine_loop.wait(workers(ours.app.store)))
+            return len(engine_loop.wait(ours.app.store.fleet.workers()))
 
         wanted = serving() + count
         started = [self.enter_context(ours.worker(self.folder, *flags)) for _ in range(count)]
@@ -188,7 +187,9 @@ def waiting_runs(lab):
         start_many(count, prompt(1, 1, "gated"))
         total += count
         wait_until(
-            lambda total=total: lab.redis.zcard("celeriac:celeriac:index:*:waiting") == total, "waiting", 120
+            lambda total=total: lab.redis.zcard("celeriac:{celeriac}:index:*:waiting") == total,
+            "waiting",
+            120,
         )
         time.sleep(1)
         before = cpu_seconds(worker)
@@ -230,7 +231,7 @@ def recovery(lab):
             )
         )
         yield f"{name}: calls run again after {took:.1f} s"
-        held = "celeriac:celeriac:claims:*"
+        held = "celeriac:{celeriac}:claims:*"
         took = timed(
             lambda started=started, held=held: (
                 started.cancel(),

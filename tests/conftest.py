@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.fleet import Fleet
+from support.fleet import Fleet, differences
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,8 +21,9 @@ def fleet(_shared):
     """Two workers that tests share, and must leave alive."""
     _shared.claude.rejected.clear()
     yield _shared
+    _shared.audit()
     assert _shared.claude.rejected == []
-    assert not any("Traceback" in worker.log for worker in _shared.workers)
+    assert not any("Traceback" in worker.log or "failed in Redis" in worker.log for worker in _shared.workers)
 
 
 @pytest.fixture
@@ -31,6 +32,14 @@ def own(tmp_path):
     with Fleet(tmp_path) as fleet:
         yield fleet
         assert fleet.claude.rejected == []
+
+
+@pytest.fixture
+def celeriac_harness(celeriac_harness, celeriac_redis):
+    """The plugin's fixture, followed by the audit."""
+    names = []
+    yield lambda app, *args, **options: names.append(app.name) or celeriac_harness(app, *args, **options)
+    assert [differences(name, celeriac_redis) for name in names] == [[]] * len(names)
 
 
 @pytest.hookimpl(wrapper=True)

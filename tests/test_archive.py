@@ -49,7 +49,7 @@ def test_an_export_comes_back_whole_and_goes_on(fleet, own):
     )
     fleet.finish(run)
     exported = run.export()
-    assert json.loads(exported.split("\n")[0]) == {"format": "celeriac-run", "version": 1, "runs": 2}
+    assert json.loads(exported.split("\n")[0]) == {"format": "celeriac-run", "version": 2, "runs": 2}
     back = own.app.import_run("\ufeff" + exported.replace("\n", "\r\n\r\n"))
     assert (back.messages(), back.calls(), list(back.events()), back.usage) == (
         run.messages(),
@@ -87,7 +87,7 @@ def test_a_damaged_or_newer_export_is_refused_and_stores_nothing(fleet, own):
         "{}",
         exported[:-50],
         exported.split("\n")[0],
-        exported.replace('"version":1', '"version":2'),
+        exported.replace('"version":2', '"version":3'),
     ]:
         with pytest.raises(InvalidInput):
             own.app.import_run(bad)
@@ -125,8 +125,8 @@ def test_prune_spares_live_runs_and_leaves_no_key_behind(own):
         done.info()
     live.cancel()
     assert own.app.prune(older_than=0) == 1
-    left = {key.decode().removeprefix("celeriac:shop:") for key in own.redis.client.keys("celeriac:*")}
-    assert left == {"meta", "holders", "queues", "metrics"}
+    left = {key.decode().removeprefix("celeriac:{shop}:") for key in own.redis.client.keys("celeriac:{*")}
+    assert left == {"meta", "claimants", "workers", "queues", "metrics"}
 
 
 def test_retention_prunes_by_itself(own):
@@ -136,9 +136,10 @@ def test_retention_prunes_by_itself(own):
     until(lambda: own.app.runs() == [live])
 
 
-def test_data_from_a_later_format_is_refused(own):
-    own.redis.client.hset("celeriac:shop:meta", "server", '{"format": 2}')
-    with pytest.raises(ConfigError, match="format 2"):
+@pytest.mark.parametrize("key", ["celeriac:shop:meta", "celeriac:{shop}:meta"])
+def test_data_from_a_later_format_is_refused(own, key):
+    own.redis.client.hset(key, "server", '{"format": 3}')
+    with pytest.raises(ConfigError, match="format 3"):
         shop.make(url=own.url).app.runs()
 
 

@@ -36,7 +36,10 @@ def run_with_crashes(fleet, points):
 def test_a_run_ends_correctly_whichever_write_its_worker_dies_at(own, side):
     run_with_crashes(own, ["never"])
     writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]
-    assert set(writes) == {"start", "push", "claim", "stream", "extend", "commit", "settle", "append"}
+    assert set(writes) == {
+        *("start.run", "subagents.start", "broker.push", "claim.take", "settle.returned"),
+        *("turn.append", "turn.stream", "open.round", "turn.commit"),
+    }
     points = [f"{side}-{count}" for count in range(1, len(writes) + 1)]
     run_with_crashes(own, points)
     own.noted(*(f"{point} died" for point in points))

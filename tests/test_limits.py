@@ -95,11 +95,11 @@ def test_a_batch_of_ten_thousand_does_not_starve_a_later_small_run(own):
 def test_a_limit_that_has_lapsed_is_forgotten_with_its_timer(own):
     own.worker()
     own.answer(call("three_a_second", tag="t"))
-    own.redis.client.zadd("celeriac:shop:timers", {"gate|long_gone": 1})
+    own.redis.client.zadd("celeriac:{shop}:timers", {"limits|long_gone": 1})
     until(
         lambda: (
             not own.redis.client.exists(
-                *(f"celeriac:shop:{key}" for key in ("timers", "gates", "starts:three_a_second"))
+                *("celeriac:{shop}:" + key for key in ("timers", "limits", "starts:three_a_second"))
             )
         )
     )

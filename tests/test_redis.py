@@ -11,11 +11,10 @@ import redis
 
 from celeriac import Celeriac, ConfigError, RedisFull, RedisUnavailable, RunPaused
 from celeriac.local.binary import find_server
-from celeriac.runs import control
 from celeriac.testing import batch, call
-from celeriac_workers.engine import claimant
-from celeriac_workers.engine.client import OUTAGES, OpClient
-from celeriac_workers.engine.location import Location
+from celeriac_workers.engine import claims
+from celeriac_workers.engine.client import OpClient
+from celeriac_workers.engine.location import OUTAGES, Location
 from celeriac_workers.engine.server import Server
 from celeriac_workers.loops import engine_loop
 from support import shop
@@ -223,14 +222,14 @@ def test_a_durable_server_that_is_slow_to_load_is_not_taken_for_a_lossy_one(tmp_
 
 
 def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, monkeypatch, tmp_path):
-    async def lose_the_first_reply(self, connection, ops, new_work=False):
-        await send(self, connection, ops, new_work)
-        return await send(self, connection, ops, new_work)
+    async def lose_the_first_reply(self, connection, ops):
+        await send(self, connection, ops)
+        return await send(self, connection, ops)
 
     send, made = OpClient.run, shop.make()
     monkeypatch.setattr(OpClient, "run", lose_the_first_reply)
-    monkeypatch.setattr(claimant, "_BEAT_EVERY", 0.001)
-    monkeypatch.setattr(claimant, "_RECONCILE_EVERY", 1)
+    monkeypatch.setattr(claims, "_BEAT_EVERY", 0.001)
+    monkeypatch.setattr(claims, "_RECONCILE_EVERY", 1)
     monkeypatch.setenv("LEDGER", str(tmp_path))
     writes = [call("write", tag=f"w{n}") for n in range(100)]
     first = batch(*writes, call("helper", prompt="Help."), call("gated", tag="g"))
@@ -243,8 +242,8 @@ def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, m
     async def cancel_and_send_in_one_batch():
         store = made.app.store
         await asyncio.gather(
-            store.change("cancel", {"id": run.id}),
-            control.send(store, run.id, [{"type": "text", "text": "Again."}]),
+            store.runs.cancel(run.id),
+            store.runs.send(run.id, [{"type": "text", "text": "Again."}]),
         )
 
     engine_loop.wait(cancel_and_send_in_one_batch())

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from celeriac.testing import batch, call
-from celeriac_workers.celery import canvas, messages
-from celeriac_workers.engine.jobs import Due
+from celeriac_workers.celery import messages
+from celeriac_workers.engine.schema import Due, DueJob, Kind
 from support import shop
 from support.fleet import PATIENCE, unique, until
 
@@ -95,9 +95,11 @@ def test_task_events_name_the_tool_and_the_run_and_keep_secrets_out(own, pool):
 
 
 def test_our_messages_equal_those_that_celery_writes(own):
-    nudge = Due("0123456789abcdef-3", 1, "run", "shop.tools", "echo", "value=1", 5, 0)
-    [signature] = canvas.due_signatures(own.app.celery, "shop", [nudge])
-    signature.apply_async()
+    job = DueJob(Kind.CALL, 3, 1, "shop.tools", "echo", "parent", "value=1", 5)
+    [signature] = own.app.binding.connections.canvas.signatures(
+        Due("0123456789abcdef", "run", "root", "clerk", "shop.turns", [job])
+    )
+    own.app.celery.signature(signature).apply_async()
     theirs = json.loads(own.redis.client.rpop("shop.tools"))
     ours = json.loads(messages.task_message(signature, theirs["headers"]["origin"]))
     assert json.loads(ours.pop("body")) == json.loads(base64.b64decode(theirs.pop("body")))

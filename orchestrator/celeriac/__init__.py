@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from celeriac.errors import RunFailed as RunFailed
     from celeriac.errors import RunPaused as RunPaused
     from celeriac.runs.run import Run as Run
-    from celeriac.store.records import Budget as Budget
+    from celeriac.store.budgets import Budget as Budget
     from celeriac.store.records import Call as Call
     from celeriac.store.records import Status as Status
     from celeriac.store.records import Usage as Usage
@@ -37,7 +37,8 @@ else:
         "celeriac.claude.prices": "Price",
         "celeriac.errors": "CeleriacError ConfigError Conflict DefinitionError InvalidInput NotFound "
         "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused",
-        "celeriac.store.records": "Budget Call Status Usage",
+        "celeriac.store.budgets": "Budget",
+        "celeriac.store.records": "Call Status Usage",
         "celeriac.runs.run": "Run",
         "celeriac_workers.telemetry": "LogIds",
         "celeriac_workers.tools.call": "ToolError",

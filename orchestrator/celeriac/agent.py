@@ -3,23 +3,27 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import msgspec
+from celery import current_task
 
 from celeriac import inputs
 from celeriac.builtins import batch
+from celeriac.claude import params as parameters
+from celeriac.claude.prices import price_of
 from celeriac.errors import DefinitionError
 from celeriac.runs.run import Run
-from celeriac.store.records import DEFAULT_BUDGET, Budget
-from celeriac.store.run_store import RunStore, new_id
-from celeriac.store.spec import Spec, freeze
+from celeriac.store.budgets import DEFAULT_BUDGET, Budget
+from celeriac.store.run_store import RunStore
+from celeriac.store.runs import NewRun, Start
+from celeriac.store.schema import RunConfig, new_id
+from celeriac.store.spec import Spec, digest_of
 from celeriac.turn.turn import Setup
 from celeriac_workers import telemetry
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.engine import jobs
-from celeriac_workers.engine.script import Answer
+from celeriac_workers.engine.claims import Claim
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.tools.call import ToolError
-from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.schema import showable
 from celeriac_workers.tools.tool import Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
@@ -43,7 +47,24 @@ class Definition:
 
     def unpriced_model(self) -> str | None:
         below = (agent.definition.unpriced_model() for agent in self.sub_agents)
-        return next(filter(None, below), None) if self.setup.price else str(self.setup.params["model"])
+        setup = self.setup
+        return next(filter(None, below), None) if price_of(setup.model, setup.prices) else setup.model
+
+
+class Home(Protocol):
+    """What an agent needs of its app."""
+
+    toolbox: Toolbox
+    binding: Callable[[], Binding]
+
+    def store(self) -> RunStore: ...
+    def handle(self, run_id: str, agent: str) -> Run[Any]: ...
+
+
+class _Frozen(NamedTuple):
+    spec: Spec
+    encoded: bytes
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -51,18 +72,18 @@ class _Start:
     id: str
     blocks: list[dict[str, Any]]
     context: bytes
-    trace: dict[str, str] | None
+    trace_context: dict[str, str] | None
+    lineage: tuple[str | None, str | None]
+    """The root and the id of the Celery task that starts it."""
 
 
 class Agent(Generic[Output]):
     """Made by `app.agent(...)`."""
 
-    def __init__(
-        self, definition: Definition, toolbox: Toolbox, binding: Callable[[], Binding], starter: Any
-    ) -> None:
+    def __init__(self, definition: Definition, home: Home, starter: Any) -> None:
         self.name, self.definition = definition.name, definition
-        self._toolbox, self._binding, self._starter = toolbox, binding, starter
-        self._frozen: tuple[Spec, str, bytes] | None = None
+        self._home, self._starter = home, starter
+        self._frozen: _Frozen | None = None
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
@@ -117,32 +138,20 @@ class Agent(Generic[Output]):
         return self._starter.signature(
             (),
             {"agent": self.name, **given},
-            queue=self._binding().turn_queue,
+            queue=self._home.binding().turn_queue,
             argsrepr=f"({self.name})",
             kwargsrepr="{}",
         )
 
     s = signature
 
-    def as_tool(self) -> Callable[..., Any]:
-        async def delegate(context: Context, prompt: str) -> Any:
-            """
-            Args:
-                prompt: The whole task. The sub-agent sees nothing else of this conversation.
-            """
-            claim = context._claim
-            # The call's id names the child, and one step starts it and parks the call.
-            answer = await self._store(self._prepare(prompt, claim.job, None), claim)
-            if answer.refused == "depth":
-                raise ToolError(
-                    f"Sub-agents nest at most {answer.value['detail']} deep. Do this task yourself."
-                )
-            return jobs.LOST if answer.refused == "stale" else jobs.SETTLED
-
-        return delegate
+    async def start_for(self, claim: Claim[Any], prompt: str) -> None:
+        """As a sub-agent. It is part of a run under way, so it outlasts an outage and a full Redis."""
+        start = await self._complete(self._prepare(prompt, claim.job, None))
+        await self._home.store().patient.runs.start_sub_agent(claim, start)
 
     def _run(self, run_id: str) -> Run[Output]:
-        return Run(lambda: self._binding().connections, run_id, self.name, self.definition.setup.output)
+        return self._home.handle(run_id, self.name)
 
     def _prepare(self, prompt: inputs.Prompt, id: str | None, context: Mapping[str, Any] | None) -> _Start:
         run_id = new_id() if id is None else inputs.check_id(id)
@@ -151,38 +160,41 @@ class Agent(Generic[Output]):
             "gen_ai.agent.name": self.name,
             "gen_ai.conversation.id": run_id,
         }
+        request = current_task.request if current_task and current_task.request.id else None
+        lineage = (request.root_id or request.id, request.id) if request else (None, None)
         with telemetry.span("invoke_agent", self.name, about) as span:
-            return _Start(run_id, inputs.to_blocks(prompt), inputs.encode_context(context), span.carrier())
-
-    async def _store(self, start: _Start, parent: jobs.Claim | None = None) -> Answer:
-        definition, binding = self.definition, self._binding()
-        spec, digest, frozen = self._frozen or await asyncio.to_thread(self._freeze)
-        run = {
-            "agent": self.name,
-            "queue": binding.turn_queue,
-            "prompt": inputs.preview(start.blocks),
-            "spec": digest,
-            "usage": {},
-            "budget": DEFAULT_BUDGET.limits() | definition.budget.limits(),
-            "results_bytes": definition.results_bytes,
-        }
-        optional = {"unsafe": spec.unsafe, "notify": definition.notify, "trace": start.trace}
-        args = {"id": start.id, "round": new_id(), "run": run | {k: v for k, v in optional.items() if v}}
-        blobs = (frozen, inputs.user_message(start.blocks), start.context)
-        if parent:  # Part of a run under way, so it outlasts an outage and a full Redis.
-            return await RunStore(binding.connections, patient=True).call(
-                "start", args | {"claim": parent.ref}, *blobs
+            return _Start(
+                run_id, inputs.to_blocks(prompt), inputs.encode_context(context), span.carrier(), lineage
             )
-        return await RunStore(binding.connections).change("start", args, *blobs, new_work=True)
 
-    def _freeze(self) -> tuple[Spec, str, bytes]:
+    async def _store(self, start: _Start) -> None:
+        await self._home.store().start(await self._complete(start))
+
+    async def _complete(self, start: _Start) -> Start:
+        definition, frozen = self.definition, self._frozen or await asyncio.to_thread(self._freeze)
+        config = RunConfig(
+            spec=frozen.digest,
+            model=definition.setup.model,
+            params=parameters.to_store(definition.setup.params),
+            queue=self._home.binding().turn_queue,
+            results_bytes=definition.results_bytes,
+            unsafe=frozen.spec.unsafe,
+            notify=definition.notify,
+        )
+        budget = DEFAULT_BUDGET.limits() | definition.budget.limits()
+        run = NewRun(self.name, inputs.preview(start.blocks), budget, config, start.trace_context)
+        return Start(
+            start.id, run, frozen.encoded, inputs.user_message(start.blocks), start.context, *start.lineage
+        )
+
+    def _freeze(self) -> _Frozen:
         """May block, while an MCP server lists its tools."""
         definition, tools, theirs = self.definition, [], []
         for entry in definition.tools:
             if isinstance(entry, dict):
                 theirs.append(entry)
             else:
-                tools += [entry] if isinstance(entry, Tool) else self._toolbox.of_source(entry)
+                tools += [entry] if isinstance(entry, Tool) else self._home.toolbox.of_source(entry)
         offered = [*theirs, *(tool.definition for tool in tools), batch.DEFINITION]
         names = [tool["name"] for tool in offered if "name" in tool]
         if twice := {name for name in names if names.count(name) > 1}:
@@ -190,10 +202,10 @@ class Agent(Generic[Output]):
                 f"Agent '{self.name}' has two tools named '{min(twice)}'. Rename or remove one."
             )
         rules = {tool.name: tool.rules() for tool in tools}
-        below = [(agent._frozen or agent._freeze())[0] for agent in definition.sub_agents]
+        below = [(agent._frozen or agent._freeze()).spec for agent in definition.sub_agents]
         waits = any(
-            r.gated or r.ask_if_lost or r.name == "sleep" or (r.timeout or 0) > _SLOW_TIMEOUT
-            for r in rules.values()
+            r.needs_approval or r.ask_if_lost or r.name == "sleep" or (r.timeout or 0) > _SLOW_TIMEOUT
+            for r in (rule.member for rule in rules.values())
         )
         spec = Spec(
             system=definition.system,
@@ -201,7 +213,8 @@ class Agent(Generic[Output]):
             rules=rules,
             shown={tool.name: showable(tool.parameters.schema) for tool in tools},
             slow=waits or bool(below),
-            unsafe=not all(rule.safe for rule in rules.values()) or any(spec.unsafe for spec in below),
+            unsafe=not all(rule.member.safe for rule in rules.values()) or any(spec.unsafe for spec in below),
         )
-        self._frozen = (spec, *freeze(spec))
+        encoded = msgspec.json.encode(spec)
+        self._frozen = _Frozen(spec, encoded, digest_of(encoded))
         return self._frozen

@@ -17,18 +17,22 @@ from celeriac.builtins import notify as notices
 from celeriac.claude.client import ClientFactory, default_client
 from celeriac.claude.output import OutputType
 from celeriac.claude.params import check_params, check_system
-from celeriac.claude.prices import Price, price_of
+from celeriac.claude.prices import Price
 from celeriac.claude.request import DEFAULT_MODEL
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput, RedisFull, RedisUnavailable
 from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.registry import Registry
-from celeriac.runs import archive
 from celeriac.runs.run import Run
-from celeriac.store.records import Budget, RunRecord, read_status
-from celeriac.store.run_store import SCRIPT, RunStore
+from celeriac.store.budgets import Budget
+from celeriac.store.records import read_status
+from celeriac.store.run_store import RunStore, read_export
+from celeriac.store.schema import RunDoc
+from celeriac.store.script import SCRIPT
 from celeriac.turn.gather import DEFAULT_RESULTS_BYTES
 from celeriac.turn.turn import Setup
-from celeriac_workers.celery.binding import Binding, Handlers
+from celeriac_workers.celery import lifecycle
+from celeriac_workers.celery.binding import Binding
+from celeriac_workers.celery.handlers import Handlers
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
 from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
@@ -73,17 +77,18 @@ class Celeriac:
             raise DefinitionError(
                 "client= takes a factory, so that each worker makes its own: client=lambda: Anthropic()."
             )
-        upkeep = {} if retention is None else {"retention": inputs.read_age(retention)}
-        if upkeep.get("retention") == 0:
+        age = None if retention is None else inputs.read_age(retention)
+        if age == 0:
             raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
         self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
         self._local_url: str | None = None
         registry = self.registry = Registry(lambda: self.binding, celery, client or default_client)
         handlers = Handlers(
-            SCRIPT, registry.turn_handler, registry.call_handler, registry.describe_worker, upkeep
+            SCRIPT, registry.find_handler, registry.describe_worker, registry.wait_until_usable, age
         )
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
         self.celery = self.binding.celery
+        lifecycle.watch(self.binding)
 
         def start(task: Any, *args: Any, **kwargs: Any) -> str:
             return self._start_from_task(task.request.id, *args, **kwargs)
@@ -166,9 +171,10 @@ class Celeriac:
         if not 2000 <= results_bytes <= 2_000_000:
             raise DefinitionError(f"Agent '{name}': results_bytes must be from 2,000 to 2,000,000.")
         setup = Setup(
-            params=check_params(name, model, params),
+            model=model,
+            params=check_params(name, params),
             output=None if output is None else OutputType(name, output),
-            price=price_of(model, self._prices),
+            prices=self._prices,
             tools=registry.toolbox.tools,
             queue_for=registry.queue_for,
         )
@@ -188,37 +194,37 @@ class Celeriac:
                 f"Agent '{name}' has a budget in dollars, but the price of {unpriced} is not known. "
                 "Give it in Celeriac(prices={model: Price(...)}), or budget tokens."
             )
-        registry.agents[name] = Agent(definition, registry.toolbox, lambda: self.binding, self._starter)
+        registry.agents[name] = Agent(definition, registry, self._starter)
         return registry.agents[name]
 
     def run(self, id: str) -> Run[Any]:
-        return self._handle(engine_loop.wait(self.store.run(inputs.check_id(id))))
+        return self._handle(engine_loop.wait(self.store.runs.get(inputs.check_id(id))))
 
     async def arun(self, id: str) -> Run[Any]:
-        return self._handle(await engine_loop.wait_async(self.store.run(inputs.check_id(id))))
+        return self._handle(await engine_loop.wait_async(self.store.runs.get(inputs.check_id(id))))
 
     def runs(
         self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0
     ) -> list[Run[Any]]:
         """Those that need a person first, then the newest."""
         records, _ = engine_loop.wait(
-            self.store.listing(agent, status and read_status(status), offset, limit)
+            self.store.runs.listing(agent, status and read_status(status), offset, limit)
         )
         return [self._handle(record) for record in records]
 
     def import_run(self, exported: str) -> Run[Any]:
         """Put back what `run.export()` gave. A run that was live comes back paused."""
         inputs.expect(InvalidInput, exported=(exported, str))
-        return self.run(engine_loop.wait(archive.import_run(self.store, exported)))
+        family = read_export(exported)
+        engine_loop.wait(self.store.imports.restore(family))
+        return self.run(family[0].run.id)
 
     def prune(self, *, older_than: timedelta | float | str | None = None, status: str | None = None) -> int:
         """Delete ended runs, with their sub-agents. Returns how many."""
         if older_than is None and status is None:
             raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
         return engine_loop.wait(
-            archive.prune(
-                self.store, inputs.read_age(older_than or 0), read_status(status) if status else None
-            )
+            self.store.runs.prune(inputs.read_age(older_than or 0), read_status(status) if status else None)
         )
 
     @contextlib.contextmanager
@@ -249,7 +255,7 @@ class Celeriac:
 
     @property
     def store(self) -> RunStore:
-        return RunStore(self.binding.connections)
+        return self.registry.store()
 
     def _disconnect(self) -> None:
         self.binding.disconnect()
@@ -257,14 +263,8 @@ class Celeriac:
             engine_loop.wait(claude.close())
             self.registry.claude.reset()
 
-    def _handle(self, record: RunRecord) -> Run[Any]:
-        agent = self.registry.agents.get(record.agent)
-        return Run(
-            lambda: self.binding.connections,
-            record.id,
-            record.agent,
-            agent.definition.setup.output if agent else None,
-        )
+    def _handle(self, run: RunDoc) -> Run[Any]:
+        return self.registry.handle(run.id, run.agent)
 
     def given_url(self) -> str | None:
         """None if the app would use a private Redis."""

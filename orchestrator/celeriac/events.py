@@ -1,4 +1,4 @@
-"""What `run.events()` yields. To add an event: declare it here, and emit it from `runs/lua/`."""
+"""What `run.events()` yields. To add an event: declare it here, and emit it from `store/lua/`."""
 
 from typing import Any
 
@@ -68,6 +68,9 @@ class CallProgress(CallEvent, tag="call_progress"):
 
 class CallWaiting(CallEvent, tag="call_waiting"):
     why: str
+    sub_agent: str | None = None
+    sub_run: str | None = None
+    """The agent and the run, if the call is a sub-agent's."""
 
 
 class CallEnded(CallEvent, tag="call_ended"):

@@ -7,21 +7,26 @@ from typing import Any
 
 from celeriac.agent import Agent
 from celeriac.builtins import builtin, notify
+from celeriac.builtins.delegate import make_delegate
 from celeriac.builtins.read_result import make_read_result
 from celeriac.builtins.sleep import sleep
 from celeriac.claude.client import Claude, ClientFactory, has_credentials
+from celeriac.claude.output import OutputType
 from celeriac.errors import DefinitionError
+from celeriac.runs.run import Run
+from celeriac.store import turns
 from celeriac.store.run_store import RunStore
-from celeriac.turn.members import TURN_QUEUE
 from celeriac.turn.plan import BATCH_TOOL
 from celeriac.turn.turn import take_turn
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.celery.connections import Handler
+from celeriac_workers.celery.handlers import Handler
 from celeriac_workers.celery.task_tools import TaskTool, is_task
-from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Kind
 from celeriac_workers.loops import PerProcess, engine_loop, tool_loop
 from celeriac_workers.tools import call
-from celeriac_workers.tools.tool import Tool
+from celeriac_workers.tools.options import Queue
+from celeriac_workers.tools.tool import Rules, Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
 
 
@@ -31,8 +36,21 @@ class Registry:
         self.agents: dict[str, Agent[Any]] = {}
         self.client = client
         self.claude = PerProcess(lambda: Claude(self.client))
-        self._binding, self._attached_celery = binding, attached_celery
-        self._read_result = self.toolbox.add(builtin(make_read_result(self._store), read_only=True))
+        self.binding, self._attached_celery = binding, attached_celery
+        self._store: RunStore | None = None
+        self._read_result = self.toolbox.add(
+            builtin(make_read_result(lambda: self.store().patient), read_only=True)
+        )
+
+    def store(self) -> RunStore:
+        """This process's, on its present connections."""
+        connections = self.binding().connections
+        if self._store is None or self._store.connections is not connections:
+            self._store = RunStore(connections)
+        return self._store
+
+    def handle(self, run_id: str, agent: str) -> Run[Any]:
+        return Run(self.store, run_id, agent, self._output_of)
 
     def add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
         if isinstance(origin, Agent):
@@ -40,9 +58,7 @@ class Registry:
                 origin.definition.description
                 or f"Hand a task to the agent '{origin.name}', and get its answer."
             )
-            tool = builtin(
-                origin.as_tool(), **{"name": origin.name, "description": about, "idempotent": True} | options
-            )
+            tool = make_delegate(origin.start_for, {"name": origin.name, "description": about} | options)
         elif origin is sleep:
             tool = builtin(sleep, **{"read_only": True} | options)
         elif is_task(origin):
@@ -59,8 +75,9 @@ class Registry:
         named = {tool.options.queue for tool in self.toolbox.tools.values()} | {
             s.queue for s in self.toolbox.sources
         }
-        for queue in named - {TURN_QUEUE}:
-            self._binding().declare_queue(queue)
+        for queue in named:
+            if queue is not Queue.TURNS:
+                self.binding().declare_queue(queue)
 
     def resolve(self, agent: str, entries: Sequence[Any]) -> list[Tool | ToolSource | dict[str, Any]]:
         """An agent's `tools=`. A function that is no tool yet becomes one, with the default options."""
@@ -89,38 +106,39 @@ class Registry:
             resolved.append(entry)
         return [*resolved, self._read_result]
 
-    def queue_for(self, named: str) -> str:
-        return self._binding().turn_queue if named == TURN_QUEUE else self._binding().queue(named)
+    def queue_for(self, rules: Rules) -> str:
+        return self.binding().turn_queue if rules.with_turns else self.binding().queue(rules.member.queue)
 
-    def turn_handler(self, name: str) -> Handler | None:
-        agent = self.agents.get(name)
-        if agent is None:
-            return None
-        return Handler(
-            partial(take_turn, agent.definition.setup, self.claude.get(), self._store()), engine_loop
-        )
-
-    def call_handler(self, name: str) -> Handler | None:
+    def find_handler(self, kind: Kind, name: str) -> Handler | None:
+        if kind is Kind.TURN:
+            if name not in self.agents:
+                return None
+            turn = partial(
+                take_turn, self.agents[name].definition.setup, self.claude.get(), self.store().patient
+            )
+            return Handler(turn, engine_loop, turns.CLAIM_OP)
         if name == notify.NAME:
-            return Handler(partial(notify.notify, self._attached_celery or self._binding().celery), None)
+            return Handler(partial(notify.notify, self._attached_celery or self.binding().celery), None)
         tool = self.toolbox.find(name)
         if tool is None:
             return None
         if not tool.is_async:
             return Handler(partial(call.run, tool, self._report_progress), None)
-        loop = engine_loop if tool.options.queue == TURN_QUEUE else tool_loop
+        loop = engine_loop if tool.options.queue is Queue.TURNS else tool_loop
         return Handler(partial(call.run_async, tool, self._report_progress), loop)
+
+    async def wait_until_usable(self) -> None:
+        await self.store().patient.wait_until_usable()
 
     def describe_worker(self, queues: list[str]) -> dict[str, Any]:
         about: dict[str, Any] = {"tools": list(self.toolbox.tools), "agents": list(self.agents)}
-        if self.agents and self._binding().turn_queue in queues:
+        if self.agents and self.binding().turn_queue in queues:
             importlib.import_module("anthropic")  # Now, so that the first turn does not stall the loop.
             about["has_key"] = has_credentials(self.client)
         return about
 
-    def _store(self) -> RunStore:
-        return RunStore(self._binding().connections, patient=True)
+    def _output_of(self, agent: str) -> OutputType | None:
+        return self.agents[agent].definition.setup.output if agent in self.agents else None
 
-    def _report_progress(self, claim: Claim, message: str) -> None:
-        args = {"claim": claim.ref, "message": message}
-        engine_loop.soon(partial(self._binding().connections.client.call, "progress", args, patient=True))
+    def _report_progress(self, claim: Claim[Any], message: str) -> None:
+        engine_loop.soon(self.store().turns.report_progress, claim, message)

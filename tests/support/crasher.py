@@ -14,20 +14,20 @@ from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine import client
 from support.shop import note, task
 
-UPKEEP = ("arrive", "beat", "rescue", "read", "depth", "broadcast")
+UPKEEP = ("arrive.", "format1.", "beat.", "rescue.", "read.", "status.", "broker.depth", "broker.broadcast")
 
 
 def die_at(point):
     real, count = client.OpClient.run, 0
 
-    async def run(self, connection, ops, new_work=False):
+    async def run(self, connection, ops):
         nonlocal count
-        if ops[0] in UPKEEP:
-            return await real(self, connection, ops, new_work)
+        if ops[0].name.startswith(UPKEEP):
+            return await real(self, connection, ops)
         count += 1
-        note(f"{point} wrote {ops[0]}")
+        note(f"{point} wrote {ops[0].name}")
         check(f"before-{count}")
-        answers = await real(self, connection, ops, new_work)
+        answers = await real(self, connection, ops)
         check(f"after-{count}")
         return answers
 
@@ -36,7 +36,7 @@ def die_at(point):
             note(f"{point} died")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    client.OpClient.run, client._BATCH = run, 1
+    client.OpClient.run, client.BATCH_OPS = run, 1
 
 
 def fork_worker(point, doomed):

@@ -5,10 +5,11 @@ import itertools
 import subprocess
 import sys
 
+from celeriac import Celeriac
+from celeriac.runs.reasons import why_waiting
 from celeriac.testing import ScriptedClaude
 from celeriac.testing.script import pick
 from celeriac.testing.waiting import wait_until
-from celeriac.views import fleet as views
 from celeriac_workers.loops import engine_loop
 from support import shop
 from support.servers import DURABLE, Process, RedisServer, clean_env
@@ -26,10 +27,18 @@ def outputs(transcript):
     return repr(transcript.outputs)
 
 
+def differences(name, url, mend=False):
+    app = Celeriac(name, url)
+    try:
+        return engine_loop.wait(app.store.audit.run(mend)).left
+    finally:
+        app.binding.disconnect()
+
+
 class Fleet(contextlib.ExitStack):
     def __init__(self, folder, redis_settings=DURABLE, redis=None, url=None, **claude_options):
         super().__init__()
-        self.folder, self.scripts, self.workers = folder, {}, []
+        self.folder, self.scripts, self.workers, self.audited = folder, {}, [], True
         self.redis = redis or RedisServer(folder / "redis", *redis_settings)
         self.callback(self.redis.kill)
         self.url = url or self.redis.url
@@ -40,6 +49,19 @@ class Fleet(contextlib.ExitStack):
         self.spec = "support.shop:app"
         self.env = clean_env(CELERIAC_URL=self.url, LEDGER=str(folder), **self.claude.env)
         (folder / "ledger").touch()
+
+    def __exit__(self, kind, *rest):
+        try:
+            if kind is None and self.audited:
+                self.audit()
+        finally:
+            super().__exit__(kind, *rest)
+
+    def audit(self):
+        """Of every app in this Redis, if that is still up."""
+        if self.redis.process.alive:
+            for key in self.redis.client.scan_iter("celeriac:{*}:ids", count=10_000):
+                assert differences(key.decode().split(":")[1].strip("{}"), self.url) == []
 
     def _reply(self, transcript):
         return pick(self.scripts[transcript.prompt], transcript)
@@ -103,7 +125,7 @@ class Fleet(contextlib.ExitStack):
     def ready(self, worker, app=None):
         store = (app or self.app).store
         worker.wait_for(
-            lambda: worker.name in [w.worker for w in engine_loop.wait(views.workers(store))], "a worker"
+            lambda: worker.name in [w.worker for w in engine_loop.wait(store.fleet.workers())], "a worker"
         )
         return worker
 
@@ -139,8 +161,11 @@ class Fleet(contextlib.ExitStack):
     def open(self, gate):
         (self.folder / f"gate-{gate}").touch()
 
+    def doc(self, run):
+        return engine_loop.wait(self.app.store.runs.get(run.id))
+
     def why(self, run):
-        return engine_loop.wait(views.why_waiting(self.app.store, run.info()))
+        return engine_loop.wait(why_waiting(self.app.store, self.doc(run)))
 
 
 def until(condition):

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import logging
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +22,19 @@ class LogIds(logging.Filter):
 
 log = logging.getLogger("celeriac")
 log.addFilter(LogIds())
+
+
+_last_logged: dict[str, float] = {}
+
+
+def log_once(message: str) -> None:
+    """An error that may come back many times a second, at most once a minute."""
+    now = time.monotonic()
+    if len(_last_logged) > 1000:
+        _last_logged.clear()
+    if message not in _last_logged or now - _last_logged[message] > 60:
+        _last_logged[message] = now
+        log.error("%s", message)
 
 
 def log_failure(subject: str, error: BaseException) -> None:

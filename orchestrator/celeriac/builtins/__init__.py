@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from celeriac.turn.members import TURN_QUEUE
+from celeriac_workers.tools.options import Queue
 from celeriac_workers.tools.tool import Tool
 
 
 def builtin(function: Callable[..., Any], **options: Any) -> Tool:
-    return Tool.from_function(function, {"queue": TURN_QUEUE, **options})
+    return Tool.from_function(function, {"queue": Queue.TURNS, **options})

@@ -1,4 +1,4 @@
-"""`batch_tool` as Claude sees it. It has no code of its own: `runs/plan.py` unfolds it into a round."""
+"""`batch_tool` as Claude sees it. It has no code of its own: `turn/plan.py` unfolds it into a round."""
 
 from typing import Any
 

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 from kombu.utils import json as celery_json
 
-from celeriac_workers.engine import jobs
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
 
 NAME = "celeriac.notify"
 
@@ -14,10 +15,10 @@ def freeze(signature: Any) -> str:
     return str(celery_json.dumps(dict(signature.s() if hasattr(signature, "s") else signature)))
 
 
-def notify(celery: Any, claim: jobs.Claim) -> jobs.Verdict:
-    notice = msgspec.json.decode(claim.input)
+def notify(celery: Any, claim: Claim[Any]) -> Verdict:
+    notice = msgspec.json.decode(claim.grant.input)
     try:
         celery.signature(celery_json.loads(notice["signature"])).apply_async((claim.scope, notice["status"]))
     except Exception as error:
-        return jobs.failed(repr(error), label=type(error).__name__, retry=True)
-    return jobs.returned(b"null")
+        return Failed(repr(error), type(error).__name__, retry=True)
+    return Returned(b"null")

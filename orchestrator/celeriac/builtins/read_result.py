@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import msgspec
 from pydantic import Field
 
-from celeriac.store.records import JobRecord
 from celeriac.store.run_store import RunStore
+from celeriac.store.schema import JobDoc
 from celeriac.turn import references
-from celeriac_workers.engine import jobs
+from celeriac_workers.engine.verdicts import Returned
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.context import Context
 
@@ -42,7 +42,7 @@ def make_read_result(store: Callable[[], RunStore]) -> Callable[..., Any]:
             text = await _lines(store(), *listing)
         else:
             job = await references.find(store(), context.run_id, ref)
-            [[stored]] = await store().job_data([job.id], "media" if attachment else "out")
+            stored = await store().calls.value(job, "media" if attachment else "out")
             if attachment:
                 return _attachment(stored, attachment)
             text = (
@@ -55,21 +55,16 @@ def make_read_result(store: Callable[[], RunStore]) -> Callable[..., Any]:
     return read_result
 
 
-async def _lines(store: RunStore, turn: int, calls: list[JobRecord]) -> str:
+async def _lines(store: RunStore, turn: int, calls: list[JobDoc]) -> str:
     lines = []
-    for first in range(0, len(calls), 100):  # In parts, since each result may be large.
-        part = calls[first : first + 100]
-        for slot, (call, data) in enumerate(
-            zip(part, await store.job_data([c.id for c in part], "in", "out"), strict=True), first
-        ):
-            given, out = (
-                text[:_PER_CALL_IN_A_LISTING].decode(errors="ignore").replace("\n", " ") for text in data
-            )
-            cut = " [cut]" if call.size > _PER_CALL_IN_A_LISTING else ""
-            lines.append(
-                f"{references.reference(turn, slot)} {call.name} {given} "
-                f"{'error' if call.failure else 'output'}: {out}{cut}"
-            )
+    starts = [await store.calls.starts(calls, value, _PER_CALL_IN_A_LISTING) for value in ("in", "out")]
+    for call, *data in zip(calls, *starts, strict=True):
+        given, out = (text.decode(errors="ignore").replace("\n", " ") for text in data)
+        cut = " [cut]" if call.size > _PER_CALL_IN_A_LISTING else ""
+        lines.append(
+            f"{references.reference(turn, call.index)} {call.name} {given} "
+            f"{'error' if call.failure else 'output'}: {out}{cut}"
+        )
     return "\n".join(lines)
 
 
@@ -95,8 +90,8 @@ def _search(text: str, wanted: str, offset: int) -> dict[str, Any]:
     }
 
 
-def _attachment(stored: bytes, number: int) -> jobs.Verdict:
+def _attachment(stored: bytes, number: int) -> Returned:
     attachments = msgspec.json.decode(stored or b"[]")
     if number > len(attachments):
         raise ToolError(f"That result has {len(attachments)} attachments.")
-    return jobs.returned(b'"[attachment 1]"', msgspec.json.encode([attachments[number - 1]]))
+    return Returned(b'"[attachment 1]"', msgspec.json.encode([attachments[number - 1]]))

@@ -1,10 +1,12 @@
 """A tool that waits in Redis, and not in a worker."""
 
+import time
 from typing import Annotated, Any
 
 from pydantic import AwareDatetime, Field
 
-from celeriac_workers.engine import jobs
+from celeriac_workers.engine.schema import Fallback
+from celeriac_workers.engine.verdicts import Wait
 from celeriac_workers.tools.call import ToolError
 
 _TEN_YEARS = 10 * 366 * 86400
@@ -23,5 +25,5 @@ def sleep(
     """
     if (seconds is None) == (until is None):
         raise ToolError("Give either `seconds` or `until`.")
-    timer = {"due": until.timestamp() * 1000} if until else {"delay": seconds}
-    return jobs.wait("sleep", fallback={"output": '"The wait is over."'}, **timer)
+    delay = max(until.timestamp() - time.time(), 0) if until else seconds
+    return Wait("sleep", delay, Fallback('"The wait is over."'))

@@ -10,6 +10,7 @@ from celeriac.claude.steps import MOST_OUTPUT_TOKENS
 from celeriac.errors import DefinitionError
 from celeriac_workers.text import repair
 
+_SECRET = "authorization_token"
 _PARAMS = frozenset(
     "max_tokens tool_choice thinking output_config cache_control container metadata stop_sequences "
     "service_tier "
@@ -18,7 +19,7 @@ _PARAMS = frozenset(
 )
 
 
-def check_params(agent: str, model: str, params: dict[str, Any]) -> dict[str, Any]:
+def check_params(agent: str, params: dict[str, Any]) -> dict[str, Any]:
     """Messages API parameters, refusing now what the API would refuse on every run."""
     problem = None
     if sampling := params.keys() & {"temperature", "top_p", "top_k"}:
@@ -32,7 +33,24 @@ def check_params(agent: str, model: str, params: dict[str, Any]) -> dict[str, An
     if problem:
         raise DefinitionError(f"Agent '{agent}': {problem}.")
     extra = params.pop("extra_body", {})
-    return dict(_as_json(agent, {"model": model, **params, **extra}))
+    return dict(_as_json(agent, params | extra))
+
+
+def to_store(params: dict[str, Any]) -> str:
+    """Without the tokens of MCP servers, which stay on the workers as the API key does."""
+    if servers := params.get("mcp_servers"):
+        params = params | {"mcp_servers": [{k: v for k, v in s.items() if k != _SECRET} for s in servers]}
+    return msgspec.json.encode(params).decode()
+
+
+def from_store(stored: str, present: dict[str, Any]) -> dict[str, Any]:
+    """With the tokens that the agent's `present` parameters have for the same servers."""
+    params = msgspec.json.decode(stored, type=dict[str, Any])
+    tokens = {(s.get("name"), s.get("url")): s.get(_SECRET) for s in present.get("mcp_servers") or ()}
+    for server in params.get("mcp_servers") or ():
+        if token := tokens.get((server.get("name"), server.get("url"))):
+            server[_SECRET] = token
+    return params
 
 
 def check_system(agent: str, system: str | Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]] | None:

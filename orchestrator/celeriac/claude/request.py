@@ -22,8 +22,9 @@ THRESHOLD_BETA, ON_DEMAND_BETA = "compact-2026-01-12", "compact-2026-09-04"
 class Memo(msgspec.Struct, omit_defaults=True, frozen=True):
     """What one turn leaves for the next."""
 
-    live: int
+    context_at: int
     """Where in the log the context starts: at the newest summary."""
+    context_bytes: int = 0
     tokens: int = 0
     summarized: bool = False
     """Compacted on demand. The API takes no such summary together with a compaction threshold."""
@@ -94,10 +95,11 @@ def _needs_summary(messages: list[bytes], memo: Memo) -> bool:
     )
 
 
-def next_memo(memo: Memo, request: Request, reply: Reply, reply_at: int) -> Memo:
+def next_memo(memo: Memo, request: Request, reply: Reply, messages: list[bytes]) -> Memo:
     paused = reply.stop_reason in ("pause_turn", "compaction")
     return Memo(
-        live=reply_at if reply.has_summary else memo.live,
+        context_at=memo.context_at + len(messages) * reply.has_summary,
+        context_bytes=0 if reply.has_summary else sum(map(len, messages)),
         tokens=0
         if request.summarizing
         else prompt_tokens(reply.usage) + (reply.usage.get("output_tokens") or 0),

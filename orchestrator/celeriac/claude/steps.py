@@ -45,12 +45,12 @@ class Retry:
 
 
 @dataclass(frozen=True)
-class Halt:
+class Stop:
     status: Literal["paused", "failed"]
     reason: str
 
 
-Step = Keep | Retry | Halt
+Step = Keep | Retry | Stop
 
 
 def after_reply(reply: Reply, tries: Tries, *, max_tokens: int, pauses: int, summarizing: bool) -> Step:
@@ -59,7 +59,7 @@ def after_reply(reply: Reply, tries: Tries, *, max_tokens: int, pauses: int, sum
         case "refusal":
             details = reply.stop.get("stop_details") or {}
             said = ": ".join(filter(None, [details.get("category"), details.get("explanation")]))
-            return Halt("failed", f"Claude refused ({said or 'no reason given'}). Send a changed request.")
+            return Stop("failed", f"Claude refused ({said or 'no reason given'}). Send a changed request.")
         case "max_tokens":
             more = replace(tries, max_tokens=min(max_tokens * 2, MOST_OUTPUT_TOKENS))
             return discard(f"the reply was cut off at max_tokens={max_tokens}", more)
@@ -74,11 +74,11 @@ def after_reply(reply: Reply, tries: Tries, *, max_tokens: int, pauses: int, sum
         case "end_turn" | "stop_sequence" if not calls:
             return Keep("finish")
         case "pause_turn" | "compaction" if not calls:
-            stuck = Halt("paused", f"Claude paused its turn {MOST_PAUSES} times in a row. Resume to go on.")
+            stuck = Stop("paused", f"Claude paused its turn {MOST_PAUSES} times in a row. Resume to go on.")
             return stuck if pauses >= MOST_PAUSES else Keep("ask")
         case "tool_use" | "end_turn" | "stop_sequence" | "pause_turn" | "compaction":
             return discard("the reply's tool calls were malformed", tries)
-    return Halt("failed", f"The reply has an unknown stop reason, {reply.stop_reason!r}. Upgrade Celeriac.")
+    return Stop("failed", f"The reply has an unknown stop reason, {reply.stop_reason!r}. Upgrade Celeriac.")
 
 
 def _well_formed(calls: list[dict[str, Any]]) -> bool:
@@ -94,7 +94,7 @@ def after_error(error: Exception, tries: Tries, *, summarizing: bool) -> Step:
     if isinstance(error, anthropic.APIConnectionError | OSError):
         return _transient(f"cannot reach the API ({type(error).__name__})", tries)
     if isinstance(error, NoClient) or "authentication" in str(error) or "credentials" in repr(error).lower():
-        return Halt(
+        return Stop(
             "paused",
             (
                 f"The worker that takes turns has no usable credentials ({error}). "
@@ -112,9 +112,9 @@ def _after_refusal(error: Any, tries: Tries, summarizing: bool) -> Step:
     status, kind, message = error.status_code, str(error.type), str(error.api_message or error.message)
     said = f"The API answered {kind if error.type else status}: {message}"
     if "spend_limit" in str(error.error_code) or message.startswith("You have reached your specified"):
-        return Halt("paused", f"{said} Raise the spend limit, then resume.")
+        return Stop("paused", f"{said} Raise the spend limit, then resume.")
     if kind in ("authentication_error", "billing_error", "permission_error") or status in (401, 402, 403):
-        return Halt("paused", f"{said} Mend the key or the account, then resume.")
+        return Stop("paused", f"{said} Mend the key or the account, then resume.")
     if kind in ("rate_limit_error", "throttlingException") or status == 429:
         retry = _transient("the API is limiting this fleet", tries, _retry_after(error.response.headers))
         return Retry(retry.note, retry.tries, retry.delay, slows_fleet=True)
@@ -123,7 +123,7 @@ def _after_refusal(error: Any, tries: Tries, summarizing: bool) -> Step:
     permanent = kind in ("invalid_request_error", "not_found_error", "validationException")
     permanent = permanent or (400 <= status < 500 and status not in (408, 409))
     if {"true": False, "false": True}.get(error.response.headers.get("x-should-retry"), permanent):
-        return Halt("failed", said)
+        return Stop("failed", said)
     return _transient(
         f"the API answered {kind if error.type else status}", tries, _retry_after(error.response.headers)
     )
@@ -136,15 +136,15 @@ def _transient(note: str, tries: Tries, asked: float | None = None) -> Retry:
     )
 
 
-def discard(problem: str, tries: Tries) -> Retry | Halt:
+def discard(problem: str, tries: Tries) -> Retry | Stop:
     if tries.discards >= MOST_DISCARDS:
-        return Halt("failed", f"After {tries.discards + 1} attempts, {problem}.")
+        return Stop("failed", f"After {tries.discards + 1} attempts, {problem}.")
     return Retry(problem, replace(tries, discards=tries.discards + 1), 0.1 * tries.discards)
 
 
-def _too_long(tries: Tries, summarizing: bool, said: str = "The reply overran the window.") -> Retry | Halt:
+def _too_long(tries: Tries, summarizing: bool, said: str = "The reply overran the window.") -> Retry | Stop:
     if summarizing or tries.too_long:
-        return Halt("failed", f"The conversation does not fit the model and cannot be compacted. {said}")
+        return Stop("failed", f"The conversation does not fit the model and cannot be compacted. {said}")
     return Retry("compacting", replace(tries, too_long=True))
 
 

@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 
 from celeriac.app import Celeriac
 from celeriac.errors import CeleriacError
-from celeriac.views.fleet import Worker, queue_name, workers
-from celeriac_workers.celery.lifecycle import check_redis, unusable_settings
+from celeriac.store.fleet import Worker
+from celeriac_workers.celery.lifecycle import unusable_settings
 from celeriac_workers.engine.server import Server
 
 _NEARLY_FULL = 0.8
+_MOST_SHOWN = 50
 
 
 class Finding(NamedTuple):
@@ -20,13 +21,29 @@ class Finding(NamedTuple):
 
 async def examine(app: Celeriac) -> list[Finding]:
     try:
-        findings = list(_redis(await check_redis(app.binding), str(app.binding.locate())))
-        fleet, used = await asyncio.gather(workers(app.store), app.store.names(("HKEYS", "queues")))
+        findings = list(_redis(await app.store.fleet.server(), str(app.binding.locate())))
+        fleet, used = await asyncio.gather(app.store.fleet.workers(), app.store.fleet.queues())
     except CeleriacError as error:
         return [Finding("problem", str(error))]
     if problem := unusable_settings(app.celery.conf):
         findings.append(Finding("problem", problem))
     return [*findings, *_queues(app, fleet, used), *_key(fleet)]
+
+
+async def audit(app: Celeriac, mend: bool) -> list[Finding]:
+    try:
+        report = await app.store.audit.run(mend)
+    except CeleriacError as error:
+        return [Finding("problem", str(error))]
+    findings = [Finding("ok", f"Mended: {text}.") for text in report.mended[:_MOST_SHOWN]]
+    findings += [Finding("problem", f"{text[0].upper()}{text[1:]}.") for text in report.left[:_MOST_SHOWN]]
+    if not report.left:
+        return [
+            *findings,
+            Finding("ok", f"All that is derived from the {report.runs:,} stored runs agrees with them."),
+        ]
+    remedy = "Cancel and prune the runs concerned." if mend else "Run `celeriac doctor --deep --mend`."
+    return [*findings, Finding("problem", f"The audit found {len(report.left):,} differences. {remedy}")]
 
 
 def _redis(server: Server, address: str) -> Iterator[Finding]:
@@ -56,11 +73,14 @@ def _queues(app: Celeriac, fleet: list[Worker], used: list[str]) -> Iterator[Fin
     if registry.agents:
         needs = {app.binding.turn_queue: list(registry.agents)}
         for tool in registry.toolbox.tools.values():
-            needs.setdefault(registry.queue_for(tool.options.queue or ""), []).append(tool.name)
+            needs.setdefault(registry.queue_for(tool.rules()), []).append(tool.name)
     if not (fleet or needs):
         yield Finding("problem", "No worker is running. Start one: celeriac worker -A module:app")
     for queue, names in needs.items():
-        name, serving = queue_name(app.store, queue), [worker for worker in fleet if queue in worker.queues]
+        name, serving = (
+            app.store.fleet.queue_name(queue),
+            [worker for worker in fleet if queue in worker.queues],
+        )
         if serving:
             yield Finding(
                 "ok", f"Queue {name} is served by {', '.join(worker.worker for worker in serving)}."

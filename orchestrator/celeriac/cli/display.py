@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from celeriac.store.records import JobRecord, moment
+from celeriac.store.records import moment
+from celeriac.store.schema import JobDoc
 from celeriac.views.conversation import Page
 from celeriac.views.format import duration, most_telling, outcome, printable, spent, took, when
 from celeriac.views.timeline import Timeline
@@ -67,8 +68,8 @@ def print_work(page: Page) -> None:
     _print_timeline(page.timeline)
 
 
-def _print_calls(calls: list[JobRecord]) -> None:
-    def row(job: JobRecord) -> list[object]:
+def _print_calls(calls: list[JobDoc]) -> None:
+    def row(job: JobDoc) -> list[object]:
         started = f"{moment(job.started):%H:%M:%S.%f}"[:-3] if job.started else ""
         return [job.id, outcome(job), job.worker or "", started, took(job), f"{job.name}({job.summary})"]
 

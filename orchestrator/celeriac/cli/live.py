@@ -13,11 +13,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from celeriac import events
 from celeriac.cli.target import Target
 from celeriac.errors import Conflict
-from celeriac.runs import control
+from celeriac.runs import reasons as run_reasons
+from celeriac.runs import waiting
 from celeriac.runs.run import Run
 from celeriac.store.records import Status
-from celeriac.store.run_store import RunStore
-from celeriac.views.fleet import why_waiting
 from celeriac.views.format import printable, spent
 from celeriac_workers.loops import engine_loop
 
@@ -27,17 +26,20 @@ _QUIET = 1.0
 
 def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
     """Returns the exit code. `alone`: the run's only worker ends with this command."""
-    store, view, seen = RunStore(target.app.binding.connections, patient=True), _View(run), 0
+    store, view, seen = target.app.store.patient, _View(run), 0
     view.note(f"Run {run.id}")
     try:
         while True:
             try:
                 batch = engine_loop.wait(
-                    asyncio.wait_for(control.next_events(store, run.id, seen, True), _QUIET)
+                    asyncio.wait_for(waiting.next_events(store, run.id, seen, True), _QUIET)
                 )
             except TimeoutError:
                 view.explain(
-                    engine_loop.wait(why_waiting(store, engine_loop.wait(store.run(run.id)))), target
+                    engine_loop.wait(
+                        run_reasons.why_waiting(store, engine_loop.wait(store.runs.get(run.id)))
+                    ),
+                    target,
                 )
                 continue
             if batch:

@@ -35,10 +35,10 @@ def runs(
 
     with target.opened() as app:
         records, total = engine_loop.wait(
-            app.store.listing(agent, status and read_status(status), offset, limit)
+            app.store.runs.listing(agent, status and read_status(status), offset, limit)
         )
     if as_json:
-        return _print_json(records)
+        return _print_json([record.info() for record in records])
     now = time.time() * 1000
     print_table(
         ["Run", "Status", "Agent", "Age", "Turns", "Cost", "Prompt"],
@@ -76,7 +76,7 @@ def show(target: Target, run_id: str, call_id: str | None, turn: int | None, as_
     with target.opened() as app:
         run = find_run(app, run_id)
         if call_id:
-            call = next((call for call in run.calls() if call.id == call_id), None)
+            call = engine_loop.wait(app.store.calls.one_of_run(run.id, call_id))
             if call is None:
                 raise NotFound(
                     f"Run {run.id} has no call {call_id!r}. `{target.command('show', run.id)}` lists them."

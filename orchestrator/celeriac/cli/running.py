@@ -39,13 +39,12 @@ def decode(file: IO[bytes]) -> str:
 @contextlib.contextmanager
 def _served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
     """The app, and whether this process is its only worker: on a private Redis that has no other."""
-    from celeriac.views.fleet import workers
     from celeriac_workers.celery.pool.embedded import embedded_worker
     from celeriac_workers.loops import engine_loop
 
     private = target.is_private
     with target.opened(create) as app:
-        alone = bool(private and target.spec) and not engine_loop.wait(workers(app.store))
+        alone = bool(private and target.spec) and not engine_loop.wait(app.store.fleet.workers())
         with embedded_worker(app.binding, grace=None) if alone else contextlib.nullcontext():
             yield app, alone
 

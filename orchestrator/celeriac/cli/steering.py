@@ -121,7 +121,7 @@ def cancel(target: Target, run_id: str, call_id: str | None) -> None:
 @targeted
 def resume(target: Target, run_id: str, **limits: float | None) -> None:
     """Continue a paused or failed run."""
-    from celeriac.store.records import Budget
+    from celeriac.store.budgets import Budget
 
     with _changing(target, run_id) as run:
         run.resume(Budget(**limits))

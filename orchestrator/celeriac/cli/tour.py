@@ -14,7 +14,7 @@ from celeriac.demo import reminders, script
 from celeriac.errors import ConfigError
 from celeriac.testing.server import ScriptedClaude
 from celeriac.testing.waiting import wait_until
-from celeriac.views import conversation, fleet
+from celeriac.views import conversation
 from celeriac.views.format import printable
 from celeriac_workers.loops import engine_loop
 
@@ -41,7 +41,7 @@ def tour() -> int:
 
 
 def _tools_served() -> list[list[str]]:
-    return [worker.tools for worker in engine_loop.wait(fleet.workers(reminders.app.store))]
+    return [worker.tools for worker in engine_loop.wait(reminders.app.store.fleet.workers())]
 
 
 def _start_workers(target: Target, stack: contextlib.ExitStack) -> None:

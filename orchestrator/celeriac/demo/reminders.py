@@ -9,7 +9,7 @@ from dateutil import parser
 from dateutil.relativedelta import relativedelta
 
 from celeriac.app import Celeriac
-from celeriac.store.records import Budget
+from celeriac.store.budgets import Budget
 from celeriac_workers.engine.location import ask
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import ToolError

@@ -1,11 +1,10 @@
-"""The documents that Redis keeps, as Python reads them."""
+"""What callers are told of runs and calls."""
 
 import enum
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from celeriac.errors import InvalidInput
@@ -23,32 +22,16 @@ class Status(enum.StrEnum):
     def moves_by_itself(self) -> bool:
         return self in (Status.RUNNING, Status.WAITING)
 
+    @property
+    def has_ended(self) -> bool:
+        return self in (Status.DONE, Status.FAILED, Status.CANCELLED)
+
 
 def read_status(text: str) -> Status:
     try:
         return Status(text.strip().lower().replace("canceled", "cancelled"))
     except ValueError:
         raise InvalidInput(f"{text!r} is no status. Use one of: {', '.join(Status)}.") from None
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Limits for a run and its sub-agents together. None keeps the default; `math.inf` lifts it."""
-
-    usd: float | None = None
-    tokens: float | None = None
-    turns: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, limit in vars(self).items():
-            if limit is not None and not (isinstance(limit, int | float) and limit > 0):
-                raise InvalidInput(f"Budget({name}={limit!r}) is no limit. Give a number above zero.")
-
-    def limits(self) -> dict[str, float]:
-        return {name: min(limit, 1e18) for name, limit in vars(self).items() if limit is not None}
-
-
-DEFAULT_BUDGET = Budget(tokens=50_000_000, turns=1000)
 
 
 class Usage(Struct, frozen=True):
@@ -72,7 +55,9 @@ class Usage(Struct, frozen=True):
         return self.prompt_tokens + self.output_tokens
 
 
-class RunRecord(Struct, kw_only=True):
+class RunInfo(Struct, kw_only=True):
+    """Times are in milliseconds since 1970."""
+
     id: str = ""
     agent: str
     status: Status
@@ -87,20 +72,6 @@ class RunRecord(Struct, kw_only=True):
     asks: bool = False
     """It, or one of its sub-agents, needs a person."""
     parent: str | None = None
-    round: str
-    spec: str
-    results_bytes: int
-
-
-class RoundRecord(Struct):
-    size: int
-    open: int
-    resting: int
-    ungathered: bool = False
-    """Its results are not in the log yet."""
-    reply_at: int = 0
-    latest: dict[str, int] = {}
-    """For each tool, its last call that succeeded."""
 
 
 class Decision(Struct, frozen=True):
@@ -108,37 +79,8 @@ class Decision(Struct, frozen=True):
     by: str
     at: int
     reason: str | None = None
-
-
-class JobRecord(Struct, kw_only=True):
-    """A call or a turn. Times are Redis's, in milliseconds since 1970."""
-
-    id: str = ""
-    name: str
-    state: str
-    why: str | None = None
-    note: str | None = None
-    queue: str = ""
-    summary: str = ""
-    failure: str | None = None
-    size: int = 0
-    media: int = 0
-    attempt: int = 0
-    worker: str | None = None
-    task: str | None = None
-    created: int
-    sent: int | None = None
-    started: int | None = None
-    left: int | None = None
-    """When it gave up its slot, if its outcome came later."""
-    ended: int | None = None
-    due: int | None = None
-    progress: str | None = None
-    child: str | None = None
-    decisions: list[Decision] = []
-    usage: Usage | None = None
-    stop: str | None = None
-    model: str | None = None
+    question: int | None = None
+    """Which of the call's questions it answers, from 1."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +88,7 @@ class Call:
     """One call of a run."""
 
     id: str
+    """While it asks a person for a second time or more, this ends in `~` and the question's number."""
     run_id: str
     name: str
     arguments: Any
@@ -165,8 +108,3 @@ class Call:
 
 def moment(milliseconds: float) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, UTC)
-
-
-read_job = msgspec.json.Decoder(JobRecord).decode
-read_round = msgspec.json.Decoder(RoundRecord).decode
-read_run = msgspec.json.Decoder(RunRecord).decode

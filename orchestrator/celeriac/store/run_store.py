@@ -1,117 +1,75 @@
-"""Reading runs from Redis, and running ops on them. Everything here runs on the engine loop."""
-
-import os
-from pathlib import Path
-from typing import Any
+"""The way in to stored runs. Its methods run on the engine loop."""
 
 import msgspec
 
-from celeriac.errors import NotFound
-from celeriac.store.records import JobRecord, RoundRecord, RunRecord, read_job, read_round, read_run
+from celeriac.errors import InvalidInput
+from celeriac.store import export_format, imports
+from celeriac.store.approvals import Approvals
+from celeriac.store.audit.audit import Audit
+from celeriac.store.budgets import Budgets
+from celeriac.store.calls import Calls
+from celeriac.store.export_format import ExportedRun
+from celeriac.store.exports import Exports
+from celeriac.store.fleet import Fleet
+from celeriac.store.format1 import exports as format1_exports
+from celeriac.store.format1.migration import Migration
+from celeriac.store.imports import Imports
+from celeriac.store.link import Link
+from celeriac.store.runs import Runs, Start
+from celeriac.store.turns import Turns
 from celeriac_workers.celery.connections import Connections
-from celeriac_workers.engine.script import Answer, Script
 
-_LUA = ["runs", "start", "admit", "turn", "steer", "archive"]
-SCRIPT = Script(Path(__file__).parent / "lua" / f"{name}.lua" for name in _LUA)
-Command = tuple[str | int, ...]
-
-
-def new_id() -> str:
-    return os.urandom(8).hex()
-
-
-def no_run(run_id: str) -> NotFound:
-    return NotFound(f"There is no run {run_id!r}. It may be pruned, or under another app name or Redis.")
-
-
-def as_dict(pairs: list[bytes]) -> dict[str, bytes]:
-    return {name.decode(): value for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
+_IMPORTED = (
+    "It was imported while live, and the original may have gone on. "
+    "Check what its tools have done, then resume it."
+)
 
 
 class RunStore:
-    def __init__(self, connections: Connections, patient: bool = False) -> None:
-        self.connections, self._patient = connections, patient
-        self.now = 0
+    """Requests raise once Redis has been away for a few seconds. Those of `patient` wait for it."""
+
+    def __init__(self, connections: Connections, impatient: "RunStore | None" = None) -> None:
+        self.connections = connections
+        self._migration: Migration = impatient._migration if impatient else Migration(connections)
+        self._link = link = Link(connections, impatient is not None, self._migration.wait_until_done)
+        self.runs, self.calls, self.turns, self.fleet = Runs(link), Calls(link), Turns(link), Fleet(link)
+        self.approvals, self.budgets = Approvals(link, self.runs, self.calls), Budgets(link)
+        self.exports, self.imports = Exports(link, self.runs, self.calls), Imports(link)
+        self.audit = Audit(link)
+        self.patient: RunStore = self if impatient else RunStore(connections, self)
+
+    @property
+    def now(self) -> int:
         """Redis's clock at the last read."""
+        return self._link.now
 
-    async def call(self, op: str, args: dict[str, Any], *blobs: bytes, new_work: bool = False) -> Answer:
-        answer = await self.connections.client.call(
-            op, args, *blobs, patient=self._patient, new_work=new_work
-        )
-        if answer.refused == "missing":
-            raise no_run(args["id"])
-        return answer
+    async def wait_until_usable(self) -> None:
+        await self._link.wait_until_usable()
 
-    async def change(self, op: str, args: dict[str, Any], *blobs: bytes, new_work: bool = False) -> Answer:
-        """Also waits for the messages that it causes, since the caller may exit right after."""
-        answer = await self.call(op, args | {"request": new_id()}, *blobs, new_work=new_work)
-        await self.connections.broker.flush()
-        return answer
+    async def start(self, start: Start) -> None:
+        if not await self._migration.start_meanwhile(start, self._link.patient):
+            await self.runs.start(start)
 
-    async def read(self, *commands: Command) -> list[list[bytes]]:
-        """One snapshot. Each command gives a list; a missing value is empty."""
-        answer = await self.call("read", {"commands": commands})
-        self.now, blobs = answer.value["now"], iter(answer.blobs)
-        return [[next(blobs) for _ in range(count)] for count in answer.value.get("counts", ())]
 
-    async def values(self, *commands: Command) -> list[bytes]:
-        return [value for [value] in await self.read(*commands)]
-
-    async def names(self, command: Command) -> list[str]:
-        [found] = await self.read(command)
-        return [name.decode() for name in found]
-
-    async def state(self, run_id: str) -> tuple[RunRecord, bytes]:
-        """The run, and its answer if it is done."""
-        answer = await self.call("state", {"id": run_id})
-        return msgspec.convert(answer.value["run"] | {"id": run_id}, RunRecord), answer.blobs[0]
-
-    async def run(self, run_id: str) -> RunRecord:
-        for record in await self.runs([run_id]):
-            return record
-        raise no_run(run_id)
-
-    async def runs(self, ids: list[str]) -> list[RunRecord]:
-        docs = await self.values(*(("HGET", f"run:{run_id}", "run") for run_id in ids))
-        return [msgspec.structs.replace(read_run(doc), id=i) for i, doc in zip(ids, docs, strict=True) if doc]
-
-    async def listing(
-        self, agent: str | None, status: str | None, offset: int, limit: int
-    ) -> tuple[list[RunRecord], int]:
-        """A page of runs, and how many there are in all."""
-        index = f"index:{agent or '*'}:{status or '*'}"
-        ids, [total] = await self.read(("ZREVRANGE", index, offset, offset + limit - 1), ("ZCARD", index))
-        return await self.runs([i.decode() for i in ids[:limit]]), int(total)
-
-    async def ids_from(self, prefix: str, limit: int) -> list[str]:
-        found = await self.names(("ZRANGE", "ids", f"[{prefix}", "+", "BYLEX", "LIMIT", 0, limit))
-        return [run_id for run_id in found if run_id.startswith(prefix)]
-
-    async def round_ids(self, run_id: str, first: int = 0, last: int = -1) -> list[str]:
-        return await self.names(("LRANGE", f"rounds:{run_id}", first, last))
-
-    async def round_records(self, ids: list[str]) -> list[RoundRecord]:
-        return list(map(read_round, await self.values(*(("HGET", f"round:{i}", "round") for i in ids))))
-
-    async def rounds(self, ids: list[str]) -> list[tuple[RoundRecord, list[JobRecord], JobRecord]]:
-        """Each round with its calls, and the turn that follows it."""
-        found = []
-        for round_id, pairs in zip(
-            ids, await self.read(*(("HGETALL", f"round:{i}") for i in ids)), strict=True
-        ):
-            docs = as_dict(pairs)
-            if not docs:
-                raise NotFound("The run was pruned.")
-            record = read_round(docs.pop("round"))
-            jobs = {slot: read_job(doc) for slot, doc in docs.items()}
-            for slot, job in jobs.items():
-                job.id = f"{round_id}-{slot}"
-            found.append((record, [jobs[str(slot)] for slot in range(record.size)], jobs["body"]))
-        return found
-
-    async def job_data(self, ids: list[str], *fields: str) -> list[list[bytes]]:
-        """For each call, some of: in, out, media, trace."""
-        places = (job_id.rpartition("-") for job_id in ids)
-        return await self.read(
-            *(("HMGET", f"data:{r}", *(f"{f}:{slot}" for f in fields)) for r, _, slot in places)
-        )
+def read_export(text: str) -> list[ExportedRun]:
+    """In any format. Live runs come out paused."""
+    lines = [line for line in text.removeprefix("\ufeff").split("\n") if line.strip()] or [""]
+    try:
+        header = msgspec.json.decode(lines[0], type=export_format.Header)
+        if header.format != export_format.FORMAT or not 0 < header.runs == len(lines) - 1:
+            raise ValueError(f"it holds {len(lines) - 1} of {header.runs} runs")
+        if header.version == 1:
+            family = format1_exports.read(lines[1:])
+        elif header.version == export_format.VERSION:
+            family = list(map(msgspec.json.Decoder(ExportedRun).decode, lines[1:]))
+        else:
+            raise InvalidInput(f"This export is in format {header.version}. Upgrade Celeriac to read it.")
+        imports.check(family)
+    except InvalidInput:
+        raise
+    except (ValueError, msgspec.DecodeError, LookupError, TypeError) as error:
+        raise InvalidInput(f"This is not a whole Celeriac export ({error}). Export the run again.") from error
+    for run in family:
+        if not run.run.status.has_ended:
+            run.run.paused, run.run.quarantined = _IMPORTED, True
+    return family

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from celeriac.app import Celeriac
-from celeriac.runs import control
 from celeriac.runs.run import Run
 from celeriac.store.records import Call
 from celeriac.testing.script import Script
@@ -48,7 +47,7 @@ class Harness(contextlib.ExitStack):
     def skip_sleep(self, run: Run[Any]) -> None:
         """Wait until the run or a sub-agent sleeps, and wake it."""
         asleep = wait_until(
-            lambda: engine_loop.wait(control.pending(self.app.store, run.id, ("sleep",))), "a sleep"
+            lambda: engine_loop.wait(self.app.store.approvals.pending(run.id, ("sleep",))), "a sleep"
         )
         for call in asleep:
             run.complete(call.id, "The wait is over.", by="test")

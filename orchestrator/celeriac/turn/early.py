@@ -6,7 +6,7 @@ from typing import Any
 
 from celeriac.claude.reply import STRICT_JSON, Reply
 from celeriac.turn.plan import BATCH_TOOL, MAX_NESTING, Planner, TooLarge
-from celeriac_workers.engine.jobs import Member
+from celeriac_workers.engine.schema import Member
 
 _BATCH_OPENS = re.compile(r'\s*\{\s*"invocations"\s*:\s*\[')
 _NESTED_OPENS = re.compile(rf'\{{\s*"name"\s*:\s*"{BATCH_TOOL}"\s*,\s*"arguments"\s*:{_BATCH_OPENS.pattern}')
@@ -62,18 +62,23 @@ class EarlyStart:
         ready = []
         for member in [] if self._over else self._planner.members[self._checked :]:
             self._checked += 1
-            if not member.read_only and not member.error:
+            if not member.read_only and not member.invalid:
                 self._over = True  # What follows a write may be meant to see it.
                 break
-            if member.read_only and not member.gated and not member.key:
-                ready.append((member, self._planner.inputs[member.index]))
+            if (
+                member.read_only
+                and not member.needs_approval
+                and not any(limit.is_key for limit in member.limits)
+            ):
+                ready.append((member, self._planner.inputs[self._checked - 1]))
         self._started += ready
         return ready
 
     def agrees_with(self, final: Planner) -> bool:
         """Whether every call that was started is in the final plan, at the same place."""
         return all(
-            member.index < len(final.members)
+            member.index is not None
+            and member.index < len(final.members)
             and (final.members[member.index].name, final.inputs[member.index]) == (member.name, encoded)
             for member, encoded in self._started
         )

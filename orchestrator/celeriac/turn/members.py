@@ -10,14 +10,11 @@ from celeriac.store.run_store import RunStore
 from celeriac.store.spec import Spec
 from celeriac.turn import references
 from celeriac.turn.plan import Planner
-from celeriac_workers.engine.jobs import Member
+from celeriac_workers.engine.schema import Member
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import ToolError, invalid, verdict_for
 from celeriac_workers.tools.schema import InvalidArguments
-from celeriac_workers.tools.tool import Tool, digest
-
-TURN_QUEUE = " turns"
-"""Stands for the turn queue in a tool's rules, whatever that queue is called."""
+from celeriac_workers.tools.tool import Rules, Tool, digest, key_limit
 
 
 class Members:
@@ -27,11 +24,11 @@ class Members:
         run_id: str,
         spec: Spec,
         tools: dict[str, Tool],
-        queue_for: Callable[[str], str],
+        queue_for: Callable[[Rules], str],
     ) -> None:
         self._store, self._run_id, self._spec = store, run_id, spec
         self._tools, self._queue_for = tools, queue_for
-        self._rules: dict[str, Member] = {}
+        self._rules: dict[str, Rules] = {}
         self._results: dict[str, Any] = {}
 
     def planner(self) -> Planner:
@@ -39,38 +36,39 @@ class Members:
 
     async def _member_for(self, name: str, arguments: dict[str, Any], encoded: bytes) -> Member:
         rules = self._rules.get(name) or await self._rules_for(name)
-        member = replace(rules, summary=_summary(arguments, self._spec.shown[name]))
+        member = replace(rules.member, summary=_summary(arguments, self._spec.shown[name]))
+        if not rules.has_key:
+            return member
         # Keys are read here and not on the worker, because they fix the order of the calls.
-        if member.key and (tool := self._tools.get(name)):
+        key: str | None = name
+        if tool := self._tools.get(name):
             try:
-                member.key = tool.key_for(encoded)
+                key = tool.key_for(encoded)
             except InvalidArguments as error:
-                return Member(name, error=invalid(tool, error))
+                return Member(name=name, invalid=invalid(tool, error))
             except Exception as error:
                 return Member(
-                    name,
-                    error=f"The tool did not run: its key= raised {verdict_for(error).blobs[0].decode()}",
+                    name=name, invalid=f"The tool did not run: its key= raised {verdict_for(error).text}"
                 )
-        return member
+        return replace(member, limits=(key_limit(key), *member.limits)) if key else member
 
-    async def _rules_for(self, name: str) -> Member:
+    async def _rules_for(self, name: str) -> Rules:
         tool = self._tools.get(name)
         rules = tool.rules() if tool else self._spec.rules[name]
-        rules = replace(rules, queue=self._queue_for(rules.queue))
-        if rules.gate and rules.gate.per:
-            [context] = await self._store.values(("GET", f"shared:{self._run_id}"))
-            tenant = msgspec.json.decode(context or b"{}").get(rules.gate.per)
-            rules.gate = replace(rules.gate, name=f"{name}:{digest(tenant)}")
-        self._rules[name] = rules
-        return rules
+        member = replace(rules.member, queue=self._queue_for(rules))
+        if rules.per:
+            context = await self._store.runs.context(await self._store.runs.get(self._run_id))
+            share = digest(msgspec.json.decode(context or b"{}").get(rules.per))
+            member.limits = tuple(replace(limit, name=f"{name}:{share}") for limit in member.limits)
+        self._rules[name] = replace(rules, member=member)
+        return self._rules[name]
 
     async def _load_result(self, name: str) -> Any:
         if name not in self._results:
             job = await references.find(self._store, self._run_id, name)
             if job.failure:
                 raise ToolError(f"The call {name} failed, so it has no values to take.")
-            [[output]] = await self._store.job_data([job.id], "out")
-            self._results[name] = msgspec.json.decode(output)
+            self._results[name] = msgspec.json.decode(await self._store.calls.value(job, "out"))
         return self._results[name]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from celeriac.claude.reply import STRICT_JSON, dump
-from celeriac_workers.engine.jobs import Member
+from celeriac_workers.engine.schema import Member
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import ToolError
 
@@ -126,13 +126,13 @@ class Planner:
 
     def _fail(self, name: Any, error: str, given: Any = None) -> int:
         label = repair(shorten(name, 100)) if isinstance(name, str) else ""
-        return self._add(Member(label, error=repair(error)), dump(given))
+        return self._add(Member(name=label, invalid=repair(error)), dump(given))
 
     def _add(self, member: Member, encoded: bytes) -> int:
         member.index = len(self.members)
         self.members.append(member)
         self.inputs.append(encoded)
-        return member.index
+        return len(self.members) - 1
 
     def _check_size(self, coming: int = 1) -> None:
         if len(self.members) + coming > MAX_CALLS or self._bytes > MAX_INPUT_BYTES:

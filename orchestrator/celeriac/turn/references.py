@@ -5,32 +5,36 @@ A reference is relative to its run, so it cannot reach into another, and it stil
 
 import re
 
-from celeriac.store.records import JobRecord, read_job
 from celeriac.store.run_store import RunStore
+from celeriac.store.schema import JobDoc
+from celeriac_workers.engine.schema import job_id
 from celeriac_workers.tools.call import ToolError
 
 _REFERENCE = re.compile(r"r(\d{1,9})(?:-(\d{1,9}))?")
 
 
-def reference(turn: int, slot: int | None = None) -> str:
-    return f"r{turn}" if slot is None else f"r{turn}-{slot}"
+def reference(turn: int, index: int | None = None) -> str:
+    return f"r{turn}" if index is None else f"r{turn}-{index}"
 
 
-async def whole_round(store: RunStore, run_id: str, name: str) -> tuple[int, list[JobRecord]] | None:
+async def whole_round(store: RunStore, run_id: str, name: str) -> tuple[int, list[JobDoc]] | None:
     found = _REFERENCE.fullmatch(name)
-    ids = await store.round_ids(run_id, int(found[1]), int(found[1])) if found and not found[2] else []
-    return (int(name[1:]), (await store.rounds(ids))[0][1]) if ids else None
+    ids = (
+        await store.calls.round_ids(run_id, int(found[1]), int(found[1]) + 1)
+        if found and not found[2]
+        else []
+    )
+    return (int(name[1:]), (await store.calls.whole_round(ids[0])).calls) if ids else None
 
 
-async def find(store: RunStore, run_id: str, name: str) -> JobRecord:
+async def find(store: RunStore, run_id: str, name: str) -> JobDoc:
     """The finished call that a reference names, or the latest success of the tool of that name."""
     if not _REFERENCE.fullmatch(name):
         name = (await _latest(store, run_id)).get(name, name)
     if (found := _REFERENCE.fullmatch(name)) and found[2]:
-        for round_id in await store.round_ids(run_id, int(found[1]), int(found[1])):
-            [doc] = await store.values(("HGET", f"round:{round_id}", str(int(found[2]))))
-            if doc and (job := read_job(doc)).state == "done":
-                job.id = f"{round_id}-{int(found[2])}"
+        for round_id in await store.calls.round_ids(run_id, int(found[1]), int(found[1]) + 1):
+            job = await store.calls.job(job_id(round_id, int(found[2])))
+            if job and job.state == "done":
                 return job
     known = ", ".join(f"{tool} ({ref})" for tool, ref in (await _latest(store, run_id)).items())
     choices = f"The latest result of each tool: {known}." if known else "No tool has returned a result yet."
@@ -38,10 +42,10 @@ async def find(store: RunStore, run_id: str, name: str) -> JobRecord:
 
 
 async def _latest(store: RunStore, run_id: str) -> dict[str, str]:
-    rounds = await store.round_records(await store.round_ids(run_id))
+    rounds = await store.calls.rounds(await store.calls.round_ids(run_id))
     return {
-        tool: reference(turn, slot)
+        tool: reference(turn, index)
         for turn, record in enumerate(rounds)
         if not record.open
-        for tool, slot in record.latest.items()
+        for tool, index in record.latest.items()
     }

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from celeriac.claude.prices import Price, prompt_tokens, tally
 from celeriac.claude.reply import Reply
-from celeriac.store.run_store import RunStore, new_id
+from celeriac.store.run_store import RunStore
+from celeriac.store.turns import Report, TurnClaim
 from celeriac.turn.early import EarlyStart
 from celeriac.turn.plan import Planner
 from celeriac_workers import telemetry
-from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.engine.schema import Member
 from celeriac_workers.loops import spawn
 from celeriac_workers.text import repair
 
@@ -20,9 +21,16 @@ _EVERY = 0.025
 
 
 class Relay:
-    def __init__(self, store: RunStore, claim: Claim, reply: Reply, price: Price | None) -> None:
+    def __init__(
+        self,
+        store: RunStore,
+        claim: TurnClaim,
+        reply: Reply,
+        price: Price | None,
+        start_early: Callable[[list[tuple[Member, bytes]]], None],
+    ) -> None:
         self._store, self._claim, self._reply, self._price = store, claim, reply, price
-        self._round: str | None = None
+        self._start_early = start_early
         self._serial = 0
         self._news = asyncio.Event()
         self._pump: asyncio.Task[None] | None = None
@@ -33,7 +41,7 @@ class Relay:
         self._early = EarlyStart(self._reply, planner)
         about = {"gen_ai.provider.name": "anthropic", "gen_ai.request.model": model}
         about |= {"gen_ai.conversation.id": self._claim.scope, "gen_ai.agent.name": self._claim.name}
-        with telemetry.span("chat", model, about, self._claim.grant.get("trace")) as span:
+        with telemetry.span("chat", model, about, self._claim.grant.trace_context) as span:
             try:
                 yield
             except Exception as error:
@@ -58,20 +66,17 @@ class Relay:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_EVERY, self._start_pump)
 
-    def report(self) -> dict[str, Any]:
-        """The usage so far, and the text that no earlier report carried."""
+    def report(self) -> Report:
         self._serial += 1
         text, self._reply.unreported_text = repair("".join(self._reply.unreported_text)), []
-        usage = tally(self._reply.usage, self._price)
-        return {"claim": self._claim.ref, "serial": self._serial, "text": text, "usage": usage}
+        return Report(self._serial, tally(self._reply.usage, self._price), text)
 
     async def flush(self) -> None:
         if self._reply.usage or self._reply.blocks:
-            await self._store.call("stream", self.report())
+            await self._store.turns.stream(self._claim, self.report())
 
-    def round_for(self, final: Planner) -> str | None:
-        """The round that early calls are in, if they can stay."""
-        return self._round if self._early.agrees_with(final) else None
+    def early_calls_fit(self, final: Planner) -> bool:
+        return self._early.agrees_with(final)
 
     def _start_pump(self) -> None:
         self._pump = spawn(self._relay_until_cancelled())
@@ -81,13 +86,7 @@ class Relay:
             await self._news.wait()
             self._news.clear()
             if ready := await self._early.newly_ready():
-                self._round = self._round or new_id()
-                args = {
-                    "claim": self._claim.ref,
-                    "round": self._round,
-                    "members": [member for member, _ in ready],
-                }
-                await self._store.call("extend", args, *(encoded for _, encoded in ready))
+                self._start_early(ready)
             if self._reply.unreported_text or not self._serial:
                 await self.flush()
             await asyncio.sleep(_EVERY)

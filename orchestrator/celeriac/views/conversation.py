@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from celeriac import events
-from celeriac.store.records import JobRecord, RunRecord
+from celeriac.runs import reasons
 from celeriac.store.run_store import RunStore
-from celeriac.views.fleet import why_waiting
+from celeriac.store.schema import JobDoc, RunDoc
 from celeriac.views.timeline import Timeline, timeline
 
 TURNS_PER_PAGE = 20
@@ -20,32 +20,32 @@ class Turn:
     asked: str
     """What a person wrote before it."""
     said: str
-    job: JobRecord
-    calls: list[JobRecord]
+    job: JobDoc
+    calls: list[JobDoc]
 
 
 @dataclass
 class Page:
-    run: RunRecord
+    run: RunDoc
     why: list[str]
     turns: list[Turn]
     unanswered: str
     """What a person wrote that no stored reply follows yet."""
     timeline: Timeline
+    newest_calls: list[JobDoc] | None
+    """If the page reaches the run's newest turn."""
     now: int
 
 
 async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     """The turns up to `last`, or the newest."""
-    run = await store.run(run_id)
+    run = (await reasons.state(store, run_id)).run
     last = run.turn if last is None else max(min(last, run.turn), 0)
     first = max(last - TURNS_PER_PAGE, 0)
-    rounds = await store.rounds(await store.round_ids(run_id, first, last))
+    rounds = await store.calls.whole_rounds(await store.calls.round_ids(run_id, first, last + 1))
     newest, start = last == run.turn, rounds[0][0].reply_at
-    stored, inbox = await store.read(
-        ("LRANGE", f"log:{run_id}", start, -1 if newest else rounds[-1][0].reply_at),
-        ("LRANGE", f"inbox:{run_id}", 0, -1),
-    )
+    stored = await store.runs.log(run_id, start, None if newest else rounds[-1].round.reply_at + 1)
+    inbox = await store.runs.inbox(run_id)
     log = [msgspec.json.decode(message) for message in stored]
 
     def text(role: str, begin: int, end: int) -> str:
@@ -72,14 +72,15 @@ async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     jobs = [job for turn in turns for job in (turn.job, *turn.calls)] + [rounds[-1][2]] * newest
     now = store.now
     unanswered = "\n\n".join(filter(None, unread)) if newest else ""
-    return Page(run, await why_waiting(store, run), turns, unanswered, timeline(jobs, now), now)
+    why = await reasons.why_waiting(store, run, rounds[-1] if newest else None)
+    return Page(run, why, turns, unanswered, timeline(jobs, now), rounds[-1].calls if newest else None, now)
 
 
 async def streaming_text(store: RunStore, run_id: str) -> str:
     """The end of the reply that is being written."""
-    [stored] = await store.read(("LRANGE", f"events:{run_id}", -1000, -1))
+    recent = await store.runs.events(run_id, max(await store.runs.count_events(run_id) - 1000, 0))
     pieces: list[str] = []
-    for event in (events.read(0, raw) for raw in stored):
+    for event in recent:
         if isinstance(event, events.Text):
             pieces.append(event.text)
         elif isinstance(event, events.Reply | events.Discarded):

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 
-from celeriac.store.records import JobRecord, Usage, moment
+from celeriac.store.records import Usage, moment
+from celeriac.store.schema import JobDoc
 
 # Control characters, and those that reorder the text around them.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -32,22 +33,22 @@ def spent(usage: Usage) -> str:
     )
 
 
-def outcome(job: JobRecord) -> str:
+def outcome(job: JobDoc) -> str:
     if job.state == "done":
         return job.failure or "ok"
     return "queued" if job.why == "window" else job.why or job.state
 
 
-def took(job: JobRecord) -> str:
+def took(job: JobDoc) -> str:
     return duration(job.ended - job.started) if job.started and job.ended else ""
 
 
-def most_telling(calls: list[JobRecord]) -> list[JobRecord]:
+def most_telling(calls: list[JobDoc]) -> list[JobDoc]:
     """Those that wait, fail or run come first; a round of thousands shows only its first few."""
     return sorted(calls, key=lambda job: (job.state != "waiting", not job.failure, job.state != "running"))
 
 
-def tally(calls: list[JobRecord]) -> str:
+def tally(calls: list[JobDoc]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in Counter(map(outcome, calls)).most_common())
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from celeriac.store.records import JobRecord
-from celeriac_workers.engine.jobs import is_body
+from celeriac.store.schema import JobDoc
+from celeriac_workers.engine.schema import Kind
 
 _MOST_ROWS = 6
 
@@ -30,7 +30,7 @@ class Timeline:
     """For each worker, rows of bars that do not overlap."""
 
 
-def timeline(jobs: Iterable[JobRecord], now: int) -> Timeline:
+def timeline(jobs: Iterable[JobDoc], now: int) -> Timeline:
     spans = []
     for job in jobs:
         end = now if job.state == "running" else job.left or job.ended
@@ -43,7 +43,7 @@ def timeline(jobs: Iterable[JobRecord], now: int) -> Timeline:
         bar = Bar(
             "failed" if job.failure else "tool", job.name, queued - origin, start - origin, end - origin
         )
-        if is_body(job.id):
+        if job.kind is Kind.TURN:
             bar.kind, bar.label = "model", "Claude"
         _place(lanes[job.worker or ""], bar, length / 100)
     return Timeline(length, dict(sorted(lanes.items())))

@@ -5,18 +5,15 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-import msgspec
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from celeriac.app import Celeriac
 from celeriac.errors import CeleriacError
-from celeriac.store.records import Status
-from celeriac.store.run_store import RunStore, as_dict
-from celeriac.views.fleet import queue_name
+from celeriac.store.run_store import RunStore
 from celeriac_workers.loops import engine_loop
 
-_BUCKETS = ("0.01", "0.1", "1", "10", "60", "600", "+Inf")  # As in runs.lua.
+_BUCKETS = ("0.01", "0.1", "1", "10", "60", "600", "+Inf")  # As in metrics.lua.
 
 
 class RunMetrics(Collector):
@@ -31,9 +28,7 @@ class RunMetrics(Collector):
 
 async def _gauges(store: RunStore) -> list[Metric]:
     runs = GaugeMetricFamily("celeriac_runs", "Stored runs", labels=["status"])
-    for status, count in zip(
-        Status, await store.values(*(("ZCARD", f"index:*:{s}") for s in Status)), strict=True
-    ):
+    for status, count in (await store.runs.count_by_status()).items():
         runs.add_metric([status], int(count))
     depth = GaugeMetricFamily(
         "celeriac_queue_depth", "Calls and turns that wait for a free slot", labels=["queue"]
@@ -41,25 +36,18 @@ async def _gauges(store: RunStore) -> list[Metric]:
     age = GaugeMetricFamily(
         "celeriac_queue_oldest_seconds", "Age of the oldest unclaimed message", labels=["queue"]
     )
-    for queue in await store.names(("HKEYS", "queues")):
-        [sent], [behind], oldest = await store.read(
-            ("ZCARD", f"sent:{queue}"),
-            ("HGET", "queues", queue),
-            ("ZRANGE", f"sent:{queue}", 0, 0, "WITHSCORES"),
-        )
-        depth.add_metric(
-            [queue_name(store, queue)], int(sent) + msgspec.json.decode(behind).get("backlog", 0)
-        )
-        age.add_metric([queue_name(store, queue)], (store.now - float(oldest[1])) / 1000 if oldest else 0)
+    for queue in await store.fleet.queues():
+        load = await store.fleet.load_on(queue)
+        depth.add_metric([store.fleet.queue_name(queue)], load.depth)
+        age.add_metric([store.fleet.queue_name(queue)], load.oldest_seconds)
     return [runs, depth, age]
 
 
 async def _counters(store: RunStore) -> list[Metric]:
-    [pairs] = await store.read(("HGETALL", "metrics"))
     counts: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    for field, amount in as_dict(pairs).items():
+    for field, amount in (await store.fleet.counters()).items():
         name, part, label = field.split("|", 2)
-        counts[name][label][part] = float(amount)
+        counts[name][label][part] = amount
 
     latency = HistogramMetricFamily(
         "celeriac_tool_seconds", "From a call's start to its outcome", labels=["tool"]
@@ -72,7 +60,7 @@ async def _counters(store: RunStore) -> list[Metric]:
             buckets = zip(
                 _BUCKETS, itertools.accumulate(parts.get(bucket, 0) for bucket in _BUCKETS), strict=True
             )
-            family.add_metric([queue_name(store, label)], list(buckets), parts.get("sum", 0))
+            family.add_metric([store.fleet.queue_name(label)], list(buckets), parts.get("sum", 0))
     calls = CounterMetricFamily(
         "celeriac_calls", "Calls that started, by outcome", labels=["tool", "outcome"]
     )

@@ -8,9 +8,11 @@ from tornado import web
 
 from celeriac import inputs
 from celeriac.errors import InvalidInput, NotFound
-from celeriac.runs import control
-from celeriac.store.records import Budget, JobRecord, RunRecord, Status, read_status
+from celeriac.store.budgets import Budget
+from celeriac.store.calls import Value
+from celeriac.store.records import Status, read_status
 from celeriac.store.run_store import RunStore
+from celeriac.store.schema import JobDoc, RunDoc
 from celeriac.views import conversation
 from celeriac.views.format import most_telling
 from celeriac.web.base import Page
@@ -27,11 +29,11 @@ class RunList(Page):
         store, offset = self.app.store, self.number("offset") or 0
         filters = {name: self.text(name) for name in ("status", "agent", "id")}
 
-        async def load() -> tuple[list[RunRecord], int]:
+        async def load() -> tuple[list[RunDoc], int]:
             if filters["id"]:
-                found = await store.runs(await store.ids_from(filters["id"], _RUNS_PER_PAGE))
+                found = await store.runs.many(await store.runs.ids_from(filters["id"], _RUNS_PER_PAGE))
                 return found, len(found)
-            return await store.listing(
+            return await store.runs.listing(
                 filters["agent"], filters["status"] and read_status(filters["status"]), offset, _RUNS_PER_PAGE
             )
 
@@ -59,7 +61,7 @@ class RunPage(Page):
 
     async def _load(self, store: RunStore, run_id: str) -> dict[str, Any]:
         page = await conversation.load(store, run_id, self.number("turn"))
-        shown: dict[int, tuple[int, list[JobRecord]]] = {}
+        shown: dict[int, tuple[int, list[JobDoc]]] = {}
         for turn in page.turns:
             offset = (self.number("offset") or 0) if turn.number == self.number("turn") else 0
             calls = turn.calls if len(turn.calls) <= _CALLS_PER_PAGE else most_telling(turn.calls)
@@ -68,7 +70,9 @@ class RunPage(Page):
             "page": page,
             "shown": shown,
             "data": await _previews(store, [call for _, calls in shown.values() for call in calls]),
-            "pending": await control.pending(store, run_id) if page.run.status != Status.DONE else [],
+            "pending": await store.approvals.pending(run_id, jobs=page.newest_calls)
+            if page.run.status != Status.DONE
+            else [],
             "family": await _family(store, run_id),
             "streaming": await conversation.streaming_text(store, run_id)
             if page.run.status == Status.RUNNING
@@ -86,21 +90,22 @@ class RunPage(Page):
     async def _act(self, store: RunStore, run_id: str, user: str) -> None:
         call, text = self.text("call"), self.text("text").replace("\r\n", "\n")
         match self.text("action"):
-            case "approved" | "cancelled" as decision:
-                await control.decide(store, run_id, call, decision, user)
+            case "approved":
+                await store.approvals.decide(run_id, call, "approved", user)
+            case "cancelled":
+                await store.approvals.decide(run_id, call, "cancelled", user)
             case "denied":
-                await control.decide(store, run_id, call, "denied", user, text)
+                await store.approvals.decide(run_id, call, "denied", user, text)
             case "completed":
-                await control.decide(
-                    store, run_id, call, "completed", user, None, *inputs.encode_value(text, "The value")
+                await store.approvals.decide(
+                    run_id, call, "completed", user, None, inputs.encode_value(text, "The value")
                 )
             case "send":
-                await control.send(store, run_id, inputs.to_blocks(text))
+                await store.runs.send(run_id, inputs.to_blocks(text))
             case "cancel":
-                await store.change("cancel", {"id": run_id})
+                await store.runs.cancel(run_id)
             case "resume":
-                await control.resume(
-                    store,
+                await store.budgets.resume(
                     run_id,
                     Budget(**{name: self._limit(name) for name in ("usd", "tokens", "turns")}),
                 )
@@ -116,9 +121,10 @@ class RunPage(Page):
 
 class CallData(Page):
     @web.authenticated
-    async def get(self, call_id: str, field: str) -> None:
+    async def get(self, call_id: str, field: Value) -> None:
         async def load() -> bytes:
-            [[stored]] = await self.app.store.job_data([call_id], field)
+            job = await self.app.store.calls.job(call_id)
+            stored = job and await self.app.store.calls.value(job, field)
             if not stored:
                 raise NotFound("That call has no such data.")
             return stored
@@ -136,30 +142,25 @@ def _pretty(stored: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 
-async def _previews(store: RunStore, calls: list[JobRecord]) -> dict[str, dict[str, str | None]]:
+async def _previews(store: RunStore, calls: list[JobDoc]) -> dict[str, dict[str, str | None]]:
     """For each call, the data that it has. None stands for what is too large for the page."""
-    small = [call.id for call in calls if call.size <= _INLINE]
-    outputs = dict(zip(small, await store.job_data(small, "out"), strict=True))
-    previews: dict[str, dict[str, str | None]] = {}
-    for call, (given, trace) in zip(
-        calls, await store.job_data([c.id for c in calls], "in", "trace"), strict=True
-    ):
-        fields = {"in": given, "out": outputs[call.id][0] if call.id in outputs else None, "trace": trace}
-        previews[call.id] = {
-            name: _pretty(v) if v and len(v) <= _INLINE else None for name, v in fields.items() if v != b""
-        }
+    previews: dict[str, dict[str, str | None]] = {call.id: {} for call in calls}
+    for value in ("in", "out", "traceback"):
+        for call, start in zip(calls, await store.calls.starts(calls, value, _INLINE + 1), strict=True):
+            if start:
+                previews[call.id][value] = _pretty(start) if len(start) <= _INLINE else None
     return previews
 
 
 async def _family(
     store: RunStore, run_id: str, depth: int = 0, room: int = _CHILDREN_SHOWN
-) -> list[tuple[int, RunRecord]]:
+) -> list[tuple[int, RunDoc]]:
     """Sub-agents in the order of a tree, each with its depth."""
-    found: list[tuple[int, RunRecord]] = []
-    children = await store.runs(await store.names(("LRANGE", f"children:{run_id}", -room, -1)))
-    sizes = await store.values(*(("LLEN", f"children:{child.id}") for child in children))
+    found: list[tuple[int, RunDoc]] = []
+    children = await store.runs.children(run_id, newest=room)
+    sizes = await store.runs.count_children([child.id for child in children])
     for child, size in zip(children, sizes, strict=True):
         found.append((depth, child))
-        if int(size) and len(found) < room:
+        if size and len(found) < room:
             found += await _family(store, child.id, depth + 1, room - len(found))
     return found[:room]

@@ -20,7 +20,6 @@ from celeriac.errors import ConfigError
 from celeriac.web import pages
 from celeriac.web.base import is_loopback
 from celeriac.web.metrics import RunMetrics
-from celeriac_workers.celery.lifecycle import check_redis
 from celeriac_workers.loops import engine_loop
 
 _HERE = Path(__file__).parent
@@ -53,12 +52,12 @@ def serve(app: Celeriac, flags: Sequence[str]) -> None:
     command.extract_settings()
     command.setup_logging()
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # It warns whenever no worker is up yet.
-    engine_loop.wait(check_redis(app.binding))
+    engine_loop.wait(app.store.fleet.server())
 
     urls.handlers[:0] = [
         url(r"/runs", pages.RunList, name="runs"),
         url(r"/run/(.+)", pages.RunPage, name="run"),
-        url(r"/call/([0-9a-f]+-\d+)/(in|out|trace)", pages.CallData, name="call"),
+        url(r"/call/([0-9a-f]+-\d+)/(in|out|traceback)", pages.CallData, name="call"),
         url(r"/celeriac/(.+)", StaticFileHandler, {"path": str(_HERE / "static")}, name="asset"),
     ]
     templates = _Templates(urls.settings["template_path"])

@@ -1,30 +1,16 @@
-"""One app's jobs on one Celery app: the tasks, the queues, and the link to Redis."""
+"""What ties one Celeriac app to one Celery app: its tasks, its queues, and each process's connections."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from celeriac_workers.celery import canvas, lifecycle
-from celeriac_workers.celery.connections import Connections, Handler
+from celeriac_workers.celery.canvas import task_name
+from celeriac_workers.celery.connections import Connections, Profile
 from celeriac_workers.celery.default_app import DefaultCelery, direct_queue
+from celeriac_workers.celery.handlers import Handlers
 from celeriac_workers.celery.tasks import JobTask
-from celeriac_workers.engine.claimant import Claimant
-from celeriac_workers.engine.jobs import Claim, Verdict, is_body
 from celeriac_workers.engine.location import Location
-from celeriac_workers.engine.script import Script
+from celeriac_workers.engine.schema import Kind
 from celeriac_workers.loops import PerProcess, engine_loop
-
-
-@dataclass(frozen=True)
-class Handlers:
-    """All that the runtime knows of the layer above it."""
-
-    script: Script
-    turn_handler: Callable[[str], Handler | None]
-    call_handler: Callable[[str], Handler | None]
-    describe: Callable[[list[str]], dict[str, Any]]
-    """Given a starting worker's queues, gets ready, and says what operators should know of it."""
-    upkeep: dict[str, Any]
 
 
 class Binding:
@@ -39,17 +25,20 @@ class Binding:
         self.name, self.handlers, self.locate = name, handlers, locate
         self.attached = celery is not None
         self.celery = celery if self.attached else DefaultCelery(name, locate)
+        self.profile = Profile()
         self._turn_queue = turn_queue
         self._connections = PerProcess(
-            lambda: Connections(self.celery, name, locate(), handlers.script, self.attached)
+            lambda: Connections(self.celery, self.attached, name, locate(), handlers, self.profile)
         )
-        self.worker_name: str | None = None
-        self.about: dict[str, Any] = {}
-        base = type("JobTask", (JobTask,), {"binding": self})
-        for task in (canvas.turn_task(name), canvas.call_task(name)):
-            self.celery.task(name=task, base=base, bind=True, shared=False, autoretry_for=())(JobTask.run)
+        for kind in (Kind.TURN, Kind.CALL):
+            base = type(
+                "JobTask", (JobTask,), {"connections": staticmethod(self._connections.get), "kind": kind}
+            )
+            declare = self.celery.task(
+                name=task_name(name, kind), base=base, bind=True, shared=False, autoretry_for=()
+            )
+            declare(JobTask.run)
         self.declare_queue(turn_queue)
-        lifecycle.watch(self)
 
     @property
     def connections(self) -> Connections:
@@ -73,22 +62,8 @@ class Binding:
                 self.celery.conf.task_queues.append(queue)
                 self.celery.amqp.queues.select_add(queue)
 
-    def handler(self, job: str, name: str) -> Handler | None:
-        return self.handlers.turn_handler(name) if is_body(job) else self.handlers.call_handler(name)
-
-    def join(self) -> Claimant:
-        return self.connections.join(self.worker_name, self.about, self.handlers.upkeep)
-
-    async def claim(self, job: str, name: str, task_id: str) -> Claim | None:
-        claimant = self.join()
-        if self.handler(job, name):
-            return await claimant.claim(job, task_id)
-        await self.connections.client.call("decline", {"job": job}, patient=True)
-        return None
-
-    async def settle(self, claim: Claim, verdict: Verdict) -> None:
-        if answer := self.join().settle(claim, verdict):
-            await answer
+    def prepare_worker(self, name: str | None, queues: list[str]) -> None:
+        self.profile.name, self.profile.about = name, {"queues": queues, **self.handlers.describe(queues)}
 
     def disconnect(self) -> None:
         if connections := self._connections.peek():

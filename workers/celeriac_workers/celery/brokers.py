@@ -9,9 +9,11 @@ from typing import Any
 from celery.utils.nodenames import anon_nodename
 from kombu.exceptions import ChannelError
 
-from celeriac_workers.celery import canvas, messages
-from celeriac_workers.engine.client import PATIENCE, OpClient
-from celeriac_workers.engine.jobs import Due
+from celeriac_workers.celery import messages
+from celeriac_workers.celery.canvas import Canvas
+from celeriac_workers.engine.client import PATIENCE
+from celeriac_workers.engine.queues import RedisQueues
+from celeriac_workers.engine.schema import Due
 from celeriac_workers.loops import BackgroundLoop, spawn
 from celeriac_workers.telemetry import log
 
@@ -19,43 +21,43 @@ _publisher_loop = BackgroundLoop("celeriac-publisher")
 
 
 class RedisBroker:
-    def __init__(self, app: Any, name: str, client: OpClient) -> None:
-        self._app, self._name, self._client = app, name, client
+    def __init__(self, app_name: str, canvas: Canvas, queues: RedisQueues) -> None:
+        self._prefix, self._canvas, self._queues = f"{app_name}.", canvas, queues
         self._origin = anon_nodename()
         self.offer: Callable[[str, bytes], bool] = lambda queue, message: False
         """Set by this process's pool, which takes a turn or a lone call with no trip through Redis."""
         self._last: asyncio.Future[Any] | None = None
 
-    def publish(self, nudges: list[Due]) -> None:
+    def publish(self, due: list[Due]) -> None:
         by_queue = defaultdict(list)
-        for signature in canvas.due_signatures(self._app, self._name, nudges):
-            by_queue[signature["options"]["queue"]].append(messages.task_message(signature, self._origin))
+        for one_round in due:
+            for signature in self._canvas.signatures(one_round):
+                by_queue[signature["options"]["queue"]].append(messages.task_message(signature, self._origin))
+        is_lone = len(due) == len(due[0].jobs) == 1 and due[0].jobs[0].index <= 0
         for queue, encoded in by_queue.items():
-            if len(nudges) == 1 and nudges[0].job.endswith(("-body", "-0")) and self.offer(queue, encoded[0]):
-                continue
             # Another queue is on an attached app's broker, which its workers' rescuer can reach.
-            if queue.startswith(f"{self._name}."):
-                self._last = self._client.call("push", {"queue": queue}, *encoded, patient=True)
+            if queue.startswith(self._prefix) and not (is_lone and self.offer(queue, encoded[0])):
+                self._last = self._queues.push(queue, encoded)
 
     async def flush(self) -> None:
         if self._last and not self._last.done():
             await asyncio.wait([self._last], timeout=PATIENCE)
 
     async def depth(self, queue: str) -> int:
-        return int((await self._client.call("depth", {"queue": queue})).value["depth"])
+        return await self._queues.depth(queue)
 
 
 class AttachedBroker:
     """On a thread and a connection of its own: under gevent a socket belongs to the thread that made it."""
 
-    def __init__(self, app: Any, name: str) -> None:
-        self._app, self._name = app, name
-        self._due: list[Due] = []
+    def __init__(self, app: Any, canvas: Canvas) -> None:
+        self._app, self._canvas = app, canvas
+        self._due: list[dict[str, Any]] = []
         self._sender: asyncio.Task[None] | None = None
         self._connection: Any = None
 
-    def publish(self, nudges: list[Due]) -> None:
-        self._due += nudges
+    def publish(self, due: list[Due]) -> None:
+        self._due += (signature for one_round in due for signature in self._canvas.signatures(one_round))
         if self._sender is None:
             self._sender = spawn(self._send_all())
 
@@ -87,11 +89,13 @@ class AttachedBroker:
             raise
         self._connection = connection
 
-    async def _send(self, nudges: list[Due]) -> None:
+    async def _send(self, signatures: list[dict[str, Any]]) -> None:
         with self._connected() as connection:
             producer = self._app.amqp.Producer(connection, auto_declare=False)
-            for signature in canvas.due_signatures(self._app, self._name, nudges):
-                signature.apply_async(producer=producer, serializer="json", add_to_parent=False)
+            for signature in signatures:
+                self._app.signature(signature).apply_async(
+                    producer=producer, serializer="json", add_to_parent=False
+                )
 
     async def _depth(self, queue: str) -> int:
         with self._connected() as connection, connection.channel() as channel:

@@ -1,16 +1,21 @@
-"""A round as Celery sees it: `chord(group(calls), next turn)`.
+"""A round as a Celery chord: `chord(group(calls), next_turn)`, with Celery's own two classes.
 
-Redis decides when each part is due, and this turns those decisions into Celery's canvas. Members
-leave in windows, so one round may be published as several slices of the same chord.
+Applying it has `RoundBackend.apply_chord` open the round in Redis, and hands each member to
+`Canvas`. A member's message leaves when Redis says that its limits and its window allow. The last
+member to report hands in the body that it carries, which leaves in the same way. What falls due in a
+process that has no such signature in hand, after a timer or a rescue, is signed anew.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, Self
 
-from celery import Signature, chord, group
+from celery import Signature
 
-from celeriac_workers.engine.jobs import Due, is_body
+from celeriac_workers.celery.backend import RoundBackend
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Due, DueJob, Kind, Member, job_id
 
 NO_TIME_LIMIT = 30 * 24 * 3600
 """Celery has no way to lift a global limit for one message, so turns ask for a month."""
@@ -18,64 +23,127 @@ _GRACE = 0.1  # Our own timer should fire first; Celery's limit then stops the c
 _TO_UNWIND = 0.5  # Between the exception of the soft limit and the kill of the hard one.
 
 
-def turn_task(app_name: str) -> str:
-    return f"celeriac.{app_name}.turn"
+def task_name(app_name: str, kind: Kind) -> str:
+    return f"celeriac.{app_name}.{'turn' if kind is Kind.TURN else 'call'}"
 
 
-def call_task(app_name: str) -> str:
-    return f"celeriac.{app_name}.call"
+def job_of(task_id: str) -> str:
+    return task_id.partition(".")[0]
 
 
-def due_signatures(app: Any, app_name: str, nudges: Iterable[Due]) -> Iterator[Any]:
-    """Every task that these nudges send now, with the options that make it part of its chord."""
-    for (round_id, body), due in itertools.groupby(
-        nudges, lambda n: (n.job.rpartition("-")[0], is_body(n.job))
-    ):
-        if body:
-            yield from (_signature(app, turn_task(app_name), nudge) for nudge in due)
-        else:
-            calls = group([_signature(app, call_task(app_name), nudge) for nudge in due], app=app)
-            next_turn = Signature(
-                turn_task(app_name), options={"task_id": f"{round_id}-body"}, immutable=True, app=app
-            )
-            yield from RoundChord(calls, next_turn, app=app).members(round_id)
+class JobSignature(Signature):
+    """Celery copies a signature and makes a result for it several times on its way through a chord,
+    which would cost more than the whole call. This one is used once, and stands for its own result."""
+
+    member: Member
+    input: bytes
+    draft: "Draft"
+
+    def clone(self, *_: Any, **__: Any) -> Self:
+        return self
+
+    def freeze(
+        self, _id: str | None = None, group_id: str | None = None, chord: Any = None, **_: Any
+    ) -> Self:
+        if chord:
+            self["options"].update(chord=chord, group_id=group_id)
+        return self
+
+    def then(self, *_: Any, **__: Any) -> None:
+        """Results are kept with the run."""
+
+    def apply_async(self, *_: Any, **__: Any) -> Self:
+        self.draft.in_hand[self["kwargs"]["job"]] = self
+        return self
 
 
-class RoundChord(chord):
-    """Stock `chord()` counts in `app.backend`, which is the user's, and publishes one by one."""
-
-    def members(self, round_id: str) -> Iterator[Any]:
-        body = dict(self.body)
-        for member in self.tasks:
-            index = int(member["kwargs"]["job"].rpartition("-")[2])
-            member["options"].update(chord=body, group_id=round_id, group_index=index)
-            yield member
-
-
-def _signature(app: Any, task: str, nudge: Due) -> Any:
-    turn = is_body(nudge.job)
-    options: dict[str, Any] = {
-        "task_id": nudge.task_id,
-        "queue": nudge.queue,
-        "shadow": f"{nudge.name}.turn" if turn else nudge.name,
-        # What Flower shows and searches. It finds a run's tasks by `kwargs:run=ID`.
-        "argsrepr": f"({nudge.summary})",
-        "kwargsrepr": repr({"run": nudge.scope}),
-    }
-    if turn:
-        options |= {"time_limit": NO_TIME_LIMIT, "soft_time_limit": NO_TIME_LIMIT}
-    if nudge.timeout:
-        options |= {
-            "soft_time_limit": nudge.timeout + _GRACE,
-            "time_limit": nudge.timeout + _GRACE + _TO_UNWIND,
-        }
-    if nudge.soft_timeout:
-        options["soft_time_limit"] = nudge.soft_timeout
-    # Past `Signature.__new__` and `__init__`, which cost more than all the rest of a message.
-    signature = dict.__new__(Signature)
-    kwargs = {"job": nudge.job, "name": nudge.name}
+def _sign(task: str, job: str, name: str, queue: str) -> JobSignature:
+    signature: JobSignature = dict.__new__(JobSignature)  # Past `Signature.__init__`, for the same reason.
+    options, kwargs = {"task_id": job, "queue": queue}, {"job": job, "name": name}
     dict.update(
-        signature, task=task, args=(), kwargs=kwargs, options=options, subtask_type=None, immutable=False
+        signature, task=task, args=(), kwargs=kwargs, options=options, subtask_type=None, immutable=True
     )
-    signature._app = app
     return signature
+
+
+class Draft:
+    """A round that a running job opens. The chord takes it for its app, since a real app's `backend` is
+    the user's."""
+
+    conf = SimpleNamespace(task_always_eager=False)
+    current_worker_task = None
+
+    def __init__(self, canvas: "Canvas", claim: Claim[Any], round_id: str) -> None:
+        self.backend, self.claim, self.id = canvas.backend, claim, round_id
+        self.early = False
+        """The members of the next chord go out at once, and not when the round is sealed."""
+        self.in_hand: dict[str, JobSignature] = {}
+        self._canvas = canvas
+
+    def signature(self, member: Member, given: bytes = b"") -> JobSignature:
+        task = self._canvas.task_names[member.kind]
+        signature = _sign(task, job_id(self.id, member.index), member.name, member.queue)
+        signature.member, signature.input, signature.draft = member, given, self
+        return signature
+
+    def producer_or_acquire(self, _: object) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def GroupResult(self, _: str, members: list[JobSignature], **__: Any) -> list[JobSignature]:
+        return members
+
+
+class Canvas:
+    """One per process, on the engine loop."""
+
+    def __init__(self, app_name: str, backend: RoundBackend) -> None:
+        self.backend = backend
+        self.task_names = {kind: task_name(app_name, kind) for kind in Kind}
+        self.carried: dict[str, dict[str, Any]] = {}
+        """By task id: the body of each member whose outcome is on its way to Redis."""
+        self._drafts: dict[str, Draft] = {}
+
+    @contextlib.contextmanager
+    def draft(self, claim: Claim[Any], round_id: str) -> Iterator[Draft]:
+        self._drafts[round_id] = Draft(self, claim, round_id)
+        try:
+            yield self._drafts[round_id]
+        finally:
+            del self._drafts[round_id]
+
+    def signatures(self, due: Due) -> Iterator[dict[str, Any]]:
+        """The tasks to publish now."""
+        body_id, draft = job_id(due.round, None), self._drafts.get(due.round)
+        body = _sign(self.task_names[Kind.TURN], body_id, due.body_name, due.body_queue)
+        for job in due.jobs:
+            name = job_id(due.round, job.index)
+            signature: Any
+            if job.index < 0:
+                carried = self.carried.get(job.parent)
+                signature = carried if carried and carried["kwargs"].get("job") == name else body
+            elif not (signature := draft and draft.in_hand.pop(name, None)):
+                signature = _sign(self.task_names[job.kind], name, job.name, job.queue)
+                signature.freeze(group_id=due.round, chord=body if job.kind is Kind.CALL else None)
+            yield {**signature, "options": signature["options"] | _options(due, job, name)}
+
+
+def _options(due: Due, job: DueJob, name: str) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        # Workers discard an id that was once revoked, so each send has its own.
+        "task_id": name if job.sends == 1 else f"{name}.{job.sends}",
+        "root_id": due.root,
+        "parent_id": job.parent or None,
+        "shadow": job.name,
+        # What Flower shows and searches. It finds a run's tasks by `kwargs:run=ID`.
+        "argsrepr": f"({job.summary})",
+        "kwargsrepr": f"{{'run': {due.scope!r}}}",
+    }
+    if job.kind is Kind.TURN:
+        options.update(shadow=f"{job.name}.turn", time_limit=NO_TIME_LIMIT, soft_time_limit=NO_TIME_LIMIT)
+    elif job.kind is Kind.CALL:
+        options["group_index"] = job.index
+    if job.timeout:
+        options.update(soft_time_limit=job.timeout + _GRACE, time_limit=job.timeout + _GRACE + _TO_UNWIND)
+    if job.soft_timeout:
+        options["soft_time_limit"] = job.soft_timeout
+    return options

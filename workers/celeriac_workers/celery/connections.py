@@ -1,58 +1,87 @@
-"""This process's place in the fleet: its connections to Redis and, in a worker, its claims."""
+"""One process's connections for one app: to Redis, to the broker and, in a worker, to the fleet."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
+from celeriac_workers.celery.backend import RoundBackend
 from celeriac_workers.celery.brokers import AttachedBroker, RedisBroker
+from celeriac_workers.celery.canvas import Canvas
+from celeriac_workers.celery.handlers import Handlers
 from celeriac_workers.engine.channels import Channels
-from celeriac_workers.engine.claimant import Claimant
+from celeriac_workers.engine.claims import Claim, Claimant
 from celeriac_workers.engine.client import OpClient
 from celeriac_workers.engine.location import Location
+from celeriac_workers.engine.queues import RedisQueues
 from celeriac_workers.engine.rescuer import rescue_forever
-from celeriac_workers.engine.script import Script
+from celeriac_workers.engine.verdicts import Verdict
 from celeriac_workers.errors import CeleriacError
-from celeriac_workers.loops import BackgroundLoop, spawn
+from celeriac_workers.loops import spawn
 
 
-class Handler(NamedTuple):
-    """Code for a job. `run` takes a claim and gives a verdict: on `loop`, or in a thread if None."""
+@dataclass
+class Profile:
+    """What a worker says of itself. It is filled in before any child is forked."""
 
-    run: Callable[..., Any]
-    loop: BackgroundLoop | None
+    name: str | None = None
+    about: dict[str, Any] = field(default_factory=dict)
 
 
 class Connections:
     """Made anywhere; its methods run on the engine loop."""
 
-    def __init__(self, celery: Any, name: str, location: Location, script: Script, attached: bool) -> None:
-        prefix = f"celeriac:{name}:"
-        self.client = OpClient(location, prefix, script, lambda nudges: self.broker.publish(nudges))
-        self.channels = Channels(location, prefix)
-        self.broker: AttachedBroker | RedisBroker
-        self.broker = AttachedBroker(celery, name) if attached else RedisBroker(celery, name, self.client)
-        self.claimant: Claimant | None = None
+    def __init__(
+        self, celery: Any, attached: bool, name: str, location: Location, handlers: Handlers, profile: Profile
+    ) -> None:
+        self.handlers, self._profile = handlers, profile
+        self.client = OpClient(location, name, handlers.script, lambda due: self.broker.publish(due))
+        self.channels = Channels(location, self.client.prefix)
+        self.queues = RedisQueues(self.client)
+        self.canvas = Canvas(name, RoundBackend(celery, serializer="json"))
+        self.broker = (
+            AttachedBroker(celery, self.canvas) if attached else RedisBroker(name, self.canvas, self.queues)
+        )
+        self._joining: asyncio.Task[Claimant] | None = None
         self._rescuer: asyncio.Task[None] | None = None
 
-    def join(self, worker: str | None, about: dict[str, Any], upkeep: dict[str, Any]) -> Claimant:
+    def join(self) -> "asyncio.Task[Claimant]":
         """Start the heartbeat and the rescuer, unless they run already."""
+        self._joining = self._joining or spawn(self._join())
+        return self._joining
 
-        async def is_empty(queue: str) -> bool:
-            return await self.broker.depth(queue) == 0
+    def settle(
+        self,
+        claim: Claim[Any],
+        verdict: Verdict,
+        task_id: str,
+        body: Any,
+        then: Callable[[], object] | None = None,
+    ) -> None:
+        """If this outcome completes its round, `body` is sent."""
 
-        if self.claimant is None:
-            self.claimant = Claimant(self.client, self.channels, worker)
-            self.claimant.about |= about
-            self._rescuer = spawn(rescue_forever(self.client, is_empty, upkeep))
-        return self.claimant
+        def on_stored() -> None:
+            self.canvas.carried.pop(task_id, None)
+            if then:
+                then()
+
+        if body:
+            self.canvas.carried[task_id] = body
+        claim.claimant.settle(claim, verdict, on_stored)
 
     async def close(self) -> None:
-        if self.claimant and self._rescuer:
+        if self._joining and self._rescuer:
             self._rescuer.cancel()
-            await self.claimant.close()
             with contextlib.suppress(CeleriacError):
-                await self.claimant.retire()
+                await self._joining.result().close()
                 await self.broker.flush()
+        elif self._joining:
+            self._joining.cancel()
         await self.channels.close()
         await self.client.close()
+
+    async def _join(self) -> Claimant:
+        await self.handlers.wait_until_usable()
+        self._rescuer = spawn(rescue_forever(self.client, self.broker.depth, self.handlers.retention))
+        return Claimant(self.client, self.channels, self._profile.name, self._profile.about)

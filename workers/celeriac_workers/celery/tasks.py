@@ -1,36 +1,34 @@
-"""The Celery task behind turns and calls, and the chord backend that takes its outcome."""
+"""The Celery task behind turns and calls."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+import asyncio
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
-from billiard import common as billiard_state
-from celery import Task, states
-from celery.backends.base import DisabledBackend
+from celery import Task
 
 from celeriac_workers import telemetry
-from celeriac_workers.engine import jobs
-from celeriac_workers.engine.jobs import Claim, Verdict
+from celeriac_workers.celery import compat
+from celeriac_workers.celery.backend import CallFailed, RoundBackend
+from celeriac_workers.celery.connections import Connections
+from celeriac_workers.celery.handlers import Handler
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Kind
+from celeriac_workers.engine.verdicts import Again, Failed, Lost, Verdict
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import verdict_for
 
-if TYPE_CHECKING:
-    from celeriac_workers.celery.binding import Binding
-
-
-class CallFailed(Exception):
-    """Marks the task as failed in Flower. The message and the traceback are stored with the run."""
+_TO_JOIN = 2.0  # After this long the job is left to the rescuer, so that the slot serves other tasks.
 
 
 class Attempt:
     """One claimed job, on its way through Celery's tracer."""
 
-    def __init__(self, binding: "Binding", claim: Claim) -> None:
-        self.binding, self.claim = binding, claim
-        self.handler = binding.handler(claim.job, claim.name)
+    def __init__(self, connections: Connections, handler: Handler, claim: Claim[Any], task_id: str) -> None:
+        self.connections, self.handler, self.claim, self.id = connections, handler, claim, task_id
         self.verdict: Verdict | None = None
 
     def execute(self) -> Verdict:
-        assert self.handler
         if self.handler.loop:
             return self.handler.loop.wait(self.execute_async())
         ids = telemetry.current_job.set((self.claim.scope, self.claim.job))
@@ -38,38 +36,33 @@ class Attempt:
             verdict: Verdict = self.handler.run(self.claim)
         finally:
             telemetry.current_job.reset(ids)
-        if billiard_state._should_have_exited[0]:  # The SystemExit was prefork ending this child.
+        if compat.child_was_told_to_exit():  # The tool's SystemExit was prefork ending this child.
             raise SystemExit(1)
         return verdict
 
     async def execute_async(self) -> Verdict:
-        assert self.handler
         telemetry.current_job.set((self.claim.scope, self.claim.job))
         try:
             verdict: Verdict = await self.handler.run(self.claim)
         except BaseException as error:  # No pool stops a coroutine this way, so it is the job's own.
             telemetry.log_failure(self.claim.name, error)
-            verdict = jobs.again(5, "internal error") if jobs.is_body(self.claim.job) else verdict_for(error)
+            verdict = verdict_for(error) if self.claim.grant.kind is Kind.CALL else Again(5, "internal error")
         return verdict
 
-    def report(self) -> None:
+    def report(self, verdict: Verdict, body: Any = None) -> None:
         """Blocks until Redis has the verdict, however long Redis is away."""
-        engine_loop.wait(self.binding.settle(self.claim, self.verdict or jobs.LOST))
 
+        async def settle() -> None:
+            stored = asyncio.Event()
+            self.connections.settle(self.claim, verdict, self.id, body, stored.set)
+            await stored.wait()
 
-class RoundBackend(DisabledBackend):
-    """Keeps no task results. Recording an outcome and counting the chord down are one step in Redis."""
-
-    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
-        if attempt := getattr(request, "attempt", None):
-            attempt.report()
-
-    def get_state(self, task_id: str) -> str:
-        return str(states.STARTED)  # Asked on revoke. The run, not this backend, knows more.
+        engine_loop.wait(settle())
 
 
 class JobTask(Task):
-    binding: ClassVar["Binding"]
+    connections: ClassVar[Callable[[], Connections]]
+    kind: ClassVar[Kind]
 
     ignore_result = True
     store_errors_even_if_ignored = False
@@ -87,21 +80,45 @@ class JobTask(Task):
     def backend(self) -> RoundBackend:
         return RoundBackend(self.app, serializer="json")
 
-    def run(self, job: str, name: str) -> str:
+    def run(self, job: str, name: str) -> Verdict | str:
+        """A call only returns or raises. Celery then takes its outcome to the backend's chord hook."""
         request = self.request
         # Our own pool has claimed the job already, and has run it too if it is a coroutine.
         attempt: Attempt | None = getattr(request, "attempt", None)
         if attempt is None:
-            claim = engine_loop.wait(self.binding.claim(job, name, request.id))
-            if claim is None:
-                return "left to another worker"
-            attempt = request.attempt = Attempt(self.binding, claim)
+            attempt = request.attempt = engine_loop.wait(self._claim(job, name, request.id))
+        if attempt is None:
+            return "left to another worker"
         try:
-            attempt.verdict = attempt.verdict or attempt.execute()
-        finally:
-            # A body has no chord to report to, and a task that is being killed gets no hook.
-            if not request.chord or attempt.verdict is None:
-                attempt.report()
-        if attempt.verdict.is_failure:
-            raise CallFailed(attempt.verdict.label)
-        return attempt.verdict.label
+            verdict = attempt.verdict or attempt.execute()
+        except BaseException:  # The pool is stopping the task, which has no outcome.
+            request.attempt = None
+            attempt.report(Lost())
+            raise
+        if attempt.claim.grant.kind is not Kind.CALL:  # It is no member of a chord.
+            attempt.report(verdict)
+        if type(verdict) is Failed:
+            raise CallFailed(verdict.label, verdict)
+        return verdict
+
+    async def _claim(self, job: str, name: str, task_id: str) -> Attempt | None:
+        connections = type(self).connections()
+        if not (joining := connections.join()).done():
+            await asyncio.wait([joining], timeout=_TO_JOIN)
+        if not joining.done():
+            return None
+        handler = connections.handlers.find(self.kind, name)
+        if handler is None:
+            joining.result().decline(job)
+            return None
+        answer: asyncio.Future[Claim[Any] | None] = asyncio.get_running_loop().create_future()
+        joining.result().claim(job, task_id, partial(_hand_over, answer), handler.claim_op)
+        claim = await answer
+        return Attempt(connections, handler, claim, task_id) if claim else None
+
+
+def _hand_over(answer: "asyncio.Future[Claim[Any] | None]", claim: Claim[Any] | None) -> None:
+    if not answer.cancelled():
+        answer.set_result(claim)
+    elif claim:  # The pool stopped the task meanwhile.
+        claim.claimant.settle(claim, Lost())

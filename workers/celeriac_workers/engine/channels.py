@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import OutOfMemoryError
 
-from celeriac_workers.engine.client import OUTAGES
-from celeriac_workers.engine.location import Location
+from celeriac_workers.engine.location import OUTAGES, Location
 from celeriac_workers.loops import spawn
 
 _RETRY = 0.5

@@ -1,4 +1,4 @@
-"""The one connection through which a process changes state.
+"""A connection through which a process changes state.
 
 Ops that gather while a script call is in flight go together in the next, so a busy process pays
 for one round trip and one fsync per batch. Every op is safe to repeat, so after a lost
@@ -8,142 +8,226 @@ connection the batch is simply sent again.
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from redis import exceptions as redis_errors
 from redis.asyncio.connection import AbstractConnection
 
-from celeriac_workers.engine.jobs import Due
-from celeriac_workers.engine.location import Location, ask
-from celeriac_workers.engine.script import Answer, Script, pack, unpack
+from celeriac_workers.engine import keys, ops
+from celeriac_workers.engine.location import OUTAGES, Location, ask
+from celeriac_workers.engine.op import Op, OpFailed, Refused
+from celeriac_workers.engine.schema import FORMAT, Due
+from celeriac_workers.engine.script import Script
 from celeriac_workers.engine.server import Server
-from celeriac_workers.errors import CeleriacError, ConfigError, RedisFull, RedisUnavailable
+from celeriac_workers.errors import ConfigError, RedisFull, RedisUnavailable
 from celeriac_workers.loops import spawn
-from celeriac_workers.telemetry import log
+from celeriac_workers.telemetry import log, log_once
 
+T = TypeVar("T")
 PATIENCE = 3.0
 """How long a caller's request waits for Redis to come back. Workers wait without end."""
-OUTAGES = (redis_errors.RedisError, OSError)
+BATCH_OPS, BATCH_BYTES = 500, 1_000_000
 _REPLY_TIMEOUT = 5.0
-_SMALL_BATCH, _BATCH = 32, 500
+_SLOWEST_LINK = 250_000  # Bytes a second.
+_MOST_REFUSALS = 3
 _RESTART_MARKER = "return 'celeriac'"
-_read_nudges = msgspec.json.Decoder(list[Due]).decode
 
 
-@dataclass(slots=True)
-class _Request:
-    packed: list[Any]
-    answer: asyncio.Future[Answer]
+class _Answer(msgspec.Struct, array_like=True, gc=False):
+    refused: str
+    value: msgspec.Raw = msgspec.Raw(b"null")
+    blob_names: tuple[str | int, ...] = ()
+
+
+class _Reply(msgspec.Struct):
+    answers: list[_Answer]
+    due: list[Due] = []
+    chores: list[str] = []
+
+
+class _Request(NamedTuple):
+    op: Op[Any]
+    then: Callable[[Any], object]
+    """Gets the answer, or an exception."""
     deadline: float | None
-    new_work: bool
+
+
+_read_reply = msgspec.json.Decoder(_Reply).decode
 
 
 class OpClient:
+    """Made anywhere; its methods run on the engine loop."""
+
     def __init__(
-        self, location: Location, prefix: str, script: Script, publish: Callable[[list[Due]], None]
+        self, location: Location, app_name: str, script: Script, publish: Callable[[list[Due]], None]
     ) -> None:
-        self.location, self.prefix, self.script = location, prefix, script
+        self.location, self.app_name, self.script = location, app_name, script
+        self.prefix = keys.prefix(app_name)
         self.server: Server | None = None
         self.connections_made = 0
         self._publish = publish
         self._connection: AbstractConnection | None = None
         self._requests: deque[_Request] = deque()
+        self._chores: deque[_Request] = deque()
+        self._chore_waiters: list[asyncio.Future[None]] = []
         self._sender: asyncio.Task[None] | None = None
         self._closed = False
 
-    def call(
-        self, op: str, args: Any, *blobs: bytes, patient: bool = False, new_work: bool = False
-    ) -> asyncio.Future[Answer]:
-        """Queue an op. Ops run in the order of these calls, whether or not they are awaited."""
-        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+    def another(self) -> "OpClient":
+        """One with a connection of its own."""
+        return OpClient(self.location, self.app_name, self.script, self._publish)
+
+    def send(
+        self, op: Op[T], then: Callable[[T | BaseException], object] | None = None, patient: bool = True
+    ) -> None:
+        """Queue an op. Ops run in the order of these calls."""
+        request = _Request(op, then or _log_failure, None if patient else time.monotonic() + PATIENCE)
         if self._closed:
-            answer.cancel()
-            return answer
-        deadline = None if patient else time.monotonic() + PATIENCE
-        self._requests.append(_Request(pack(op, args, blobs), answer, deadline, new_work))
-        if self._sender is None:
-            self._sender = spawn(self._send_all())
+            request.then(asyncio.CancelledError())
+            return
+        self._requests.append(request)
+        self._wake()
+
+    def call(self, op: Op[T], patient: bool = True) -> asyncio.Future[T]:
+        """As `send`, whether or not it is awaited."""
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.send(op, partial(resolve, answer), patient)
         return answer
+
+    async def inspect(self) -> Server:
+        """Raises if Redis is away or unfit."""
+        await self.call(ops.ping(), patient=False)
+        assert self.server
+        return self.server
+
+    async def finish_chores(self) -> None:
+        """Wait for the work that this client's ops have left to later steps."""
+        if self._chores:
+            self._chore_waiters.append(waiter := asyncio.get_running_loop().create_future())
+            await waiter
 
     async def close(self) -> None:
         self._closed = True
         if self._sender:
             self._sender.cancel()
-        for request in self._requests:
-            request.answer.cancel()
+        while self._requests:
+            self._requests.popleft().then(asyncio.CancelledError())
+        self._chores.clear()
+        self._wake_chore_waiters()
         await self._disconnect()
 
+    def _wake(self) -> None:
+        if self._sender is None:
+            self._sender = spawn(self._send_all())
+
+    def _wake_chore_waiters(self) -> None:
+        while self._chore_waiters and not self._chores:
+            resolve(self._chore_waiters.pop(), None)
+
     async def _send_all(self) -> None:
-        failures, timeout = 0, _REPLY_TIMEOUT
-        while self._requests:
+        failures = refusals = timeouts = 0
+        queue = self._chores
+        while self._requests or self._chores:
+            if not failures or not queue:  # Chores take turns with requests, so neither starves.
+                queue = (
+                    self._chores
+                    if self._chores and (queue is self._requests or not self._requests)
+                    else self._requests
+                )
+            batch = _next_batch(queue, 1 if refusals else BATCH_OPS)
+            size, connected = sum(request.op.size for request in batch), False
             try:
-                async with asyncio.timeout(timeout):
-                    await self._send_batch()
+                async with asyncio.timeout(_REPLY_TIMEOUT * 1.5 ** min(timeouts, 8) + size / _SLOWEST_LINK):
+                    connection, connected = self._connection or await self._connect(), True
+                    outcomes = await self.run(connection, [request.op for request in batch])
+            except redis_errors.OutOfMemoryError:
+                full = RedisFull("Redis is full, so nothing was stored. Prune runs or raise its `maxmemory`.")
+                outcomes = [full] * len(batch)
             except Exception as error:  # Whatever it is, the requests must not be left without a sender.
                 await self._disconnect()
-                if self._give_up_on_impatient(error) and not failures:
-                    cause = str(error) or type(error).__name__
-                    log.warning("Redis at %s is not taking writes (%s). Retrying.", self.location, cause)
-                failures += 1
-                if isinstance(error, TimeoutError):  # The batch may simply be that large.
-                    timeout = min(timeout * 1.5, 120)
-                await asyncio.sleep(min(0.02 * failures, 0.2))
-            else:
-                failures, timeout = 0, _REPLY_TIMEOUT
+                timeouts += isinstance(error, TimeoutError)
+                # Redis took a new connection and then broke off, so it may be this op that it will not have.
+                is_the_op = connected and size > BATCH_BYTES / 30 and not isinstance(error, TimeoutError)
+                refusals = refusals + 1 if is_the_op else 0
+                if refusals <= _MOST_REFUSALS:
+                    self._give_up_on_impatient(error, first=not failures)
+                    failures += 1
+                    await asyncio.sleep(min(0.02 * failures, 0.2))
+                    continue
+                outcomes = [_too_large(size, error)]
+            failures = refusals = timeouts = 0
+            for outcome in outcomes:
+                try:
+                    queue.popleft().then(outcome)
+                except Exception:
+                    log.exception("An op's answer could not be handled")
+            self._wake_chore_waiters()
         self._sender = None
 
-    async def _send_batch(self) -> None:
-        connection = self._connection or await self._connect()
-        new_work = self._requests[0].new_work
-        batch: list[_Request] = []
-        # Half of a long line, so that Redis works on the second half while we work on the first.
-        size = min(max(len(self._requests) // 2, _SMALL_BATCH), _BATCH)
-        for request in self._requests:
-            if request.new_work != new_work or len(batch) == size:
-                break
-            batch.append(request)
+    async def run(self, connection: AbstractConnection, batch: Sequence[Op[Any]]) -> list[Any]:
+        """One script call. Returns an answer or an exception for the ops that were run: at least the
+        first."""
+        requests = b"[%b]" % b",".join([op.request for op in batch])
+        arguments = (1, self.prefix + keys.meta(), requests, *(blob for op in batch for blob in op.blobs))
         try:
-            answers = await self.run(connection, [part for r in batch for part in r.packed], new_work)
-        except redis_errors.OutOfMemoryError:
-            full = RedisFull("Redis is full, so nothing was stored. Prune runs or raise its `maxmemory`.")
-            for _ in batch:
-                _resolve(self._requests.popleft(), full)
-            return
-        for answer in answers:
-            failed = answer.refused == "error"
-            problem = CeleriacError(f"Redis refused {answer.value['detail']}") if failed else None
-            _resolve(self._requests.popleft(), problem or answer)
-
-    async def run(
-        self, connection: AbstractConnection, ops: list[Any], new_work: bool = False
-    ) -> list[Answer]:
-        try:
-            reply = await ask(connection, "EVALSHA", self.script.digests[new_work], 0, self.prefix, *ops)
+            reply = await ask(connection, "EVALSHA", self.script.digests[batch[0].new_work], *arguments)
         except redis_errors.NoScriptError:
-            reply = await ask(connection, "EVAL", self.script.sources[new_work], 0, self.prefix, *ops)
-        if reply[0]:
-            self._publish(_read_nudges(reply[0]))
-        return [unpack(answer) for answer in reply[1:]]
+            reply = await ask(connection, "EVAL", self.script.sources[batch[0].new_work], *arguments)
+        blobs = iter(reply)
+        head = _read_reply(next(blobs))
+        if head.chores:
+            deadline = time.monotonic() + PATIENCE  # The rescuer is their backstop.
+            self._chores += (_Request(ops.fire(name=name), _log_failure, deadline) for name in head.chores)
+            self._wake()
+        if head.due:
+            self._publish(head.due)
+        return [self._outcome(op, answer, blobs) for op, answer in zip(batch, head.answers, strict=False)]
+
+    def _outcome(self, op: Op[Any], answer: _Answer, blobs: Any) -> Any:
+        if answer.refused:
+            detail = msgspec.json.decode(answer.value) or ""
+            if answer.refused == "error":
+                return OpFailed(f"The step {op.name} failed in Redis: {self.script.explain(detail)}")
+            return Refused(answer.refused, detail)
+        names: Any = answer.blob_names
+        named = {
+            name: next(blobs) if count < 0 else list(itertools.islice(blobs, count))
+            for name, count in zip(names[::2], names[1::2], strict=True)
+        }
+        try:
+            value = op.decode(answer.value)
+        except msgspec.ValidationError as error:
+            return OpFailed(f"The step {op.name} found damaged data in Redis: {error}")
+        for name, blob in named.items():
+            if hasattr(value, name):
+                setattr(value, name, blob)
+        return value
 
     async def _connect(self) -> AbstractConnection:
         connection = self._connection = await self.location.connect()
         server = await Server.inspect(connection)
         if self.server is None and (refusal := server.refusal()):
             raise ConfigError(refusal)
-        facts: dict[str, Any] = {"durable": server.durable, "promoted": server.promoted}
-        if server.info:
-            facts["id"] = server.info["run_id"]
-        else:  # Without INFO, an empty script cache is the only sign of a restart.
-            facts["changed"] = await _marker_is_gone(connection)
-        [answer] = await self.run(connection, pack("arrive", facts))
+        arrival = ops.arrive(
+            format=FORMAT,
+            durable=server.durable,
+            promoted=server.promoted,
+            run_id=server.info.get("run_id"),
+            # Without INFO, an empty script cache is the only sign of a restart.
+            changed=not server.info and await _marker_is_gone(connection),
+        )
+        [outcome] = await self.run(connection, [arrival])
+        if isinstance(outcome, Refused):
+            raise newer_format(outcome.detail)
+        if outcome:
+            raise outcome
         await ask(connection, "SCRIPT", "LOAD", _RESTART_MARKER)
-        if answer.refused == "format":
-            raise ConfigError(f"Redis holds runs in format {answer.value['detail']}. Upgrade Celeriac.")
         self.server = server
         self.connections_made += 1
         return connection
@@ -154,23 +238,45 @@ class OpClient:
             with contextlib.suppress(*OUTAGES):
                 await connection.disconnect(nowait=True)
 
-    def _give_up_on_impatient(self, error: Exception) -> bool:
-        """Returns whether anything waits on without end."""
-        refusals = (redis_errors.AuthenticationError, redis_errors.NoPermissionError)
-        if isinstance(error, refusals):
+    def _give_up_on_impatient(self, error: Exception, first: bool) -> None:
+        cause = str(error) or "no answer"
+        if isinstance(error, redis_errors.AuthenticationError | redis_errors.NoPermissionError):
             error = ConfigError(f"Redis at {self.location} refused the user or password in the URL: {error}")
+        away = RedisUnavailable(
+            f"Cannot use Redis at {self.location} ({cause}). Start it, or correct url= or CELERIAC_URL."
+        )
         now = time.monotonic()
-        for request in list(self._requests):
-            if request.deadline and isinstance(error, ConfigError):
-                _resolve(request, error)
-            elif request.deadline and request.deadline < now:
-                cause = str(error) or "no answer"
-                remedy = "Start it, or correct url= or CELERIAC_URL."
-                _resolve(
-                    request, RedisUnavailable(f"Cannot use Redis at {self.location} ({cause}). {remedy}")
-                )
-        self._requests = deque(request for request in self._requests if not request.answer.done())
-        return any(request.deadline is None for request in self._requests)
+        for queue in (self._requests, self._chores):
+            for request in [queue.popleft() for _ in range(len(queue))]:
+                if request.deadline and (isinstance(error, ConfigError) or request.deadline < now):
+                    request.then(error if isinstance(error, ConfigError) else away)
+                else:
+                    queue.append(request)
+        self._wake_chore_waiters()
+        if first and any(request.deadline is None for request in self._requests):
+            log.warning("Redis at %s is not taking writes (%s). Retrying.", self.location, cause)
+
+
+def _next_batch(queue: deque[_Request], most: int) -> list[_Request]:
+    batch: list[_Request] = []
+    size = 0
+    for request in itertools.islice(queue, most):
+        size += request.op.size
+        if batch and (size > BATCH_BYTES or request.op.new_work != queue[0].op.new_work):
+            break
+        batch.append(request)
+    return batch
+
+
+def _too_large(size: int, error: Exception) -> OpFailed:
+    return OpFailed(
+        f"Redis refuses a write of {size:,} bytes ({error}). Raise its `proto-max-bulk-len` and "
+        "`client-query-buffer-limit`, or the service's limit on a request's size"
+    )
+
+
+def newer_format(number: object) -> ConfigError:
+    return ConfigError(f"Redis holds runs in format {number}. Upgrade Celeriac.")
 
 
 async def _marker_is_gone(connection: AbstractConnection) -> bool:
@@ -178,10 +284,17 @@ async def _marker_is_gone(connection: AbstractConnection) -> bool:
     return not (await ask(connection, "SCRIPT", "EXISTS", digest))[0]
 
 
-def _resolve(request: _Request, outcome: Answer | Exception) -> None:
-    if request.answer.done():
+def _log_failure(outcome: object) -> None:
+    if isinstance(outcome, OpFailed):
+        log_once(str(outcome))
+
+
+def resolve(future: asyncio.Future[T], outcome: T | BaseException) -> None:
+    if future.done():
         return
-    if isinstance(outcome, Exception):
-        request.answer.set_exception(outcome)
+    if isinstance(outcome, asyncio.CancelledError):
+        future.cancel()
+    elif isinstance(outcome, BaseException):
+        future.set_exception(outcome)
     else:
-        request.answer.set_result(outcome)
+        future.set_result(outcome)

@@ -6,10 +6,12 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis.asyncio.connection import AbstractConnection, Connection, parse_url
 from redis.asyncio.sentinel import Sentinel
+from redis.exceptions import RedisError
 
 from celeriac_workers.errors import ConfigError
 
 CONNECT_TIMEOUT = 2.0
+OUTAGES = (RedisError, OSError)
 _FORMS = (
     "redis://[user:password@]host:port/db, rediss://..., unix:///path or "
     "sentinel://host:port/db?master_name=NAME;sentinel://host:port"

@@ -9,10 +9,9 @@ import contextlib
 
 from redis.asyncio.connection import AbstractConnection
 
-from celeriac_workers.engine.client import OUTAGES, OpClient
-from celeriac_workers.engine.jobs import Claim
-from celeriac_workers.engine.location import ask
-from celeriac_workers.engine.script import pack
+from celeriac_workers.engine import ops
+from celeriac_workers.engine.client import OpClient
+from celeriac_workers.engine.location import OUTAGES, ask
 from celeriac_workers.engine.server import read_info, replicas_to_await
 
 
@@ -23,16 +22,20 @@ class Replicas:
         self._in_use = asyncio.Lock()
         self._count: int | None = None
 
-    async def have(self, claim: Claim) -> bool:
+    @property
+    def none(self) -> bool:
+        return self._count == 0
+
+    async def have(self, claim: ops.ClaimRef) -> bool:
         """Wait until they have the claim. False if it no longer stands."""
         while self._count != 0:
             async with self._in_use:
                 with contextlib.suppress(*OUTAGES):
                     async with asyncio.timeout(5):
                         connection = await self._count_replicas()
-                        [answer] = await self._client.run(connection, pack("confirm", claim.ref))
-                        if answer.refused or await ask(connection, "WAIT", self._count, 1000) >= self._count:
-                            return not answer.refused
+                        [refusal] = await self._client.run(connection, [ops.confirm(claim=claim)])
+                        if refusal or await ask(connection, "WAIT", self._count, 1000) >= self._count:
+                            return not refusal
                 await self.close()
             await asyncio.sleep(0.1)
         return True

@@ -2,35 +2,35 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
 
+from celeriac_workers.engine import ops
 from celeriac_workers.engine.client import OpClient
-from celeriac_workers.telemetry import log
+from celeriac_workers.engine.op import OpFailed
+from celeriac_workers.telemetry import log, log_once
 
 _TICK = 0.15
 
 
 async def rescue_forever(
-    client: OpClient, queue_is_empty: Callable[[str], Awaitable[bool]], upkeep: dict[str, Any]
+    client: OpClient, depth: Callable[[str], Awaitable[int]], retention: float | None
 ) -> None:
     checking: asyncio.Future[None] | None = None
 
     async def resend_from(queues: list[str]) -> None:
         for queue in queues:
             try:
-                if await queue_is_empty(queue):
-                    await client.call("resend", {"queue": queue}, patient=True)
+                if not await depth(queue):
+                    client.send(ops.resend(queue=queue))
             except Exception as error:
                 log.debug("Could not read the depth of queue %s: %r", queue, error)
 
     while True:
-        pause = _TICK
         try:
-            found = (await client.call("rescue", upkeep, patient=True)).value
-            # A broker that does not answer must not hold up timers.
-            if "overdue" in found and (checking is None or checking.done()):
-                checking = asyncio.ensure_future(resend_from(found["overdue"]))
-            pause = min(max(found.get("next_timer", _TICK), 0.001), _TICK)
-        except Exception:
-            log.exception("The rescuer failed, and will try again")
-        await asyncio.sleep(pause)
+            found = await client.call(ops.survey(retention=retention))
+        except OpFailed as error:
+            log_once(str(error))
+            found = ops.Survey()
+        # A broker that does not answer must not hold up timers.
+        if found.overdue and (checking is None or checking.done()):
+            checking = asyncio.ensure_future(resend_from(found.overdue))
+        await asyncio.sleep(min(max(_TICK if found.next_timer is None else found.next_timer, 0.001), _TICK))

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from celeriac_workers import telemetry
-from celeriac_workers.engine import jobs
-from celeriac_workers.engine.jobs import Claim, Verdict
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Fallback
+from celeriac_workers.engine.verdicts import Cleared, Failed, Lost, Returned, Verdict, Wait
 from celeriac_workers.loops import tool_loop
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools import results
@@ -18,13 +19,14 @@ from celeriac_workers.tools.schema import InvalidArguments
 from celeriac_workers.tools.tool import Arguments, Tool
 
 _MAX_ERROR = 100_000
+_NO_OUTCOME = Lost()
 
 
 class ToolError(Exception):
     """Raise it to give Claude this text as the call's error, as it is and with no retry."""
 
 
-def run(tool: Tool, report: Reporter, claim: Claim) -> Verdict:
+def run(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
     with _Call(tool, claim) as call:
         if (arguments := call.prepare(report)) is not None:
             value = tool.invoke(claim, arguments)
@@ -33,7 +35,7 @@ def run(tool: Tool, report: Reporter, claim: Claim) -> Verdict:
     return call.verdict
 
 
-async def run_async(tool: Tool, report: Reporter, claim: Claim) -> Verdict:
+async def run_async(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
     with _Call(tool, claim) as call:
         if (arguments := call.prepare(report)) is not None:
             with cancelled_on_stop(claim):
@@ -43,7 +45,7 @@ async def run_async(tool: Tool, report: Reporter, claim: Claim) -> Verdict:
 
 
 @contextlib.contextmanager
-def cancelled_on_stop(claim: Claim) -> Iterator[None]:
+def cancelled_on_stop(claim: Claim[Any]) -> Iterator[None]:
     """Cancel the running task, once, if the claim is stopped while this block runs."""
     running = [asyncio.current_task()]
     loop = asyncio.get_running_loop()
@@ -60,9 +62,9 @@ def cancelled_on_stop(claim: Claim) -> Iterator[None]:
 
 
 class _Call:
-    def __init__(self, tool: Tool, claim: Claim) -> None:
+    def __init__(self, tool: Tool, claim: Claim[Any]) -> None:
         self._tool, self._claim = tool, claim
-        self.verdict = jobs.LOST
+        self.verdict: Verdict = _NO_OUTCOME
 
     def __enter__(self) -> "_Call":
         attributes = {
@@ -71,7 +73,7 @@ class _Call:
             "gen_ai.conversation.id": self._claim.scope,
         }
         self._tracing = telemetry.span(
-            "execute_tool", self._tool.name, attributes, self._claim.grant.get("trace")
+            "execute_tool", self._tool.name, attributes, self._claim.grant.trace_context
         )
         self._span = self._tracing.__enter__()
         return self
@@ -81,7 +83,7 @@ class _Call:
         is_the_tools = isinstance(error, Exception | asyncio.CancelledError | SystemExit | KeyboardInterrupt)
         if error and is_the_tools:
             self.verdict = verdict_for(error)
-        if self.verdict.is_failure:
+        if type(self.verdict) is Failed:
             self._span.fail(self.verdict.label)
         self._tracing.__exit__(None, None, None)
         return is_the_tools
@@ -90,14 +92,14 @@ class _Call:
         """The arguments to invoke the tool with, or None if the verdict is already in."""
         tool, claim = self._tool, self._claim
         try:
-            arguments = tool.parameters.validate(claim.input)
+            arguments = tool.parameters.validate(claim.grant.input)
         except InvalidArguments as error:
-            self.verdict = jobs.failed(invalid(tool, error), label="InvalidArguments", failure="invalid")
+            self.verdict = Failed(invalid(tool, error), "InvalidArguments", failure="invalid")
             return None
-        if not claim.grant.get("cleared") and tool.needs_approval(arguments):
-            self.verdict = jobs.wait("approval")
-        elif claim.grant.get("gated"):
-            self.verdict = jobs.CLEARED
+        if not claim.grant.cleared and tool.needs_approval(arguments):
+            self.verdict = Wait("approval")
+        elif claim.grant.needs_approval:
+            self.verdict = Cleared()
         elif not claim.stopped:
             return arguments | {name: Context(claim, report) for name in tool.parameters.context}
         return None
@@ -109,16 +111,17 @@ class _Call:
             self.verdict = value
         elif isinstance(value, Deferred):
             late = f"TimeoutError: no outcome arrived within {value.timeout} s. It may still take effect."
-            timer = {"delay": value.timeout, "fallback": {"failure": "timeout", "output": late}}
-            self.verdict = jobs.wait("deferred", **({} if value.timeout is None else timer))
+            self.verdict = Wait(
+                "deferred", value.timeout, None if value.timeout is None else Fallback(late, "timeout")
+            )
         else:
             try:
-                self.verdict = jobs.returned(*results.encode(value))
+                self.verdict = Returned(*results.encode(value))
             except _GeneratorFailed as failed:
                 self.verdict = verdict_for(failed.args[0])
             except Exception as error:
                 text = f"The tool did run, but its result cannot be sent: {_message(error)}."
-                self.verdict = jobs.failed(text, label="UnusableResult", trace=_trace(error))
+                self.verdict = Failed(text, "UnusableResult", traceback=_traceback(error))
 
 
 class _GeneratorFailed(Exception):
@@ -138,11 +141,11 @@ def invalid(tool: Tool, error: InvalidArguments) -> str:
     )
 
 
-def verdict_for(error: BaseException) -> Verdict:
+def verdict_for(error: BaseException) -> Failed:
     kind, message = repair(type(error).__name__), _message(error)
     if isinstance(error, ToolError):
-        return jobs.failed(message.strip() or "The tool failed.", label=kind, trace=_trace(error))
-    return jobs.failed(f"{kind}: {message}" if message else kind, label=kind, trace=_trace(error), retry=True)
+        return Failed(message.strip() or "The tool failed.", kind, traceback=_traceback(error))
+    return Failed(f"{kind}: {message}" if message else kind, kind, traceback=_traceback(error), retry=True)
 
 
 def _message(error: BaseException) -> str:
@@ -152,5 +155,5 @@ def _message(error: BaseException) -> str:
         return "(its message cannot be printed)"
 
 
-def _trace(error: BaseException) -> str:
+def _traceback(error: BaseException) -> str:
     return repair(shorten("".join(traceback.format_exception(error)), _MAX_ERROR))

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.engine.claims import Claim
 from celeriac_workers.text import repair, shorten
 
-Reporter = Callable[[Claim, str], None]
+Reporter = Callable[[Claim[Any], str], None]
 
 
 def seconds(span: float | timedelta) -> float:
@@ -28,18 +28,18 @@ class Deferred:
 class Context:
     """Give a tool a parameter of this type. Celeriac fills it in, and Claude never sees it."""
 
-    def __init__(self, claim: Claim, report: Reporter) -> None:
+    def __init__(self, claim: Claim[Any], report: Reporter) -> None:
         self._claim, self._report = claim, report
         self.run_id: str = claim.scope
         self.call_id: str = claim.job
         """The same on every attempt and unique to this call, so it serves as an idempotency key."""
-        self.attempt: int = claim.grant["attempt"]
+        self.attempt: int = claim.grant.attempt
         """Counts from 1."""
 
     @cached_property
     def data(self) -> dict[str, Any]:
         """What the caller passed as `context=`."""
-        return msgspec.json.decode(self._claim.shared or b"{}", type=dict[str, Any])
+        return msgspec.json.decode(self._claim.grant.context or b"{}", type=dict[str, Any])
 
     @property
     def cancelled(self) -> bool:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from celeriac_workers.engine.jobs import LOST
+from celeriac_workers.engine.verdicts import Lost
 from celeriac_workers.errors import ConfigError
 from celeriac_workers.loops import PerProcess, spawn, tool_loop
 from celeriac_workers.tools.call import ToolError
@@ -57,7 +57,7 @@ class McpServer:
         async def call(**arguments: Any) -> Any:
             result = await self._session.get().call(listed.name, arguments)
             # A server that dies in mid-call is a lost worker: only a safe call runs again.
-            return LOST if result is None else _read(result)
+            return Lost() if result is None else _read(result)
 
         given: dict[str, Any] = {
             "name": self._map(listed.name, names),

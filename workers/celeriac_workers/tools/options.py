@@ -1,5 +1,6 @@
 """The options of `@app.tool`. To add one: declare it here, then act on it in `Tool.rules`."""
 
+import enum
 import math
 import re
 from collections.abc import Callable
@@ -10,6 +11,11 @@ import pydantic
 
 from celeriac_workers.errors import DefinitionError
 from celeriac_workers.tools.schema import explain
+
+
+class Queue(enum.Enum):
+    TURNS = enum.auto()
+    """The queue that turns go to, whatever it is called."""
 
 
 class ToolOptions(TypedDict, total=False):
@@ -38,7 +44,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True, defer_build=True)
 
     name: str
     description: str = ""
-    queue: Annotated[str, pydantic.Field(min_length=1)] | None = None
+    queue: Annotated[str, pydantic.Field(min_length=1)] | pydantic.InstanceOf[Queue] | None = None
     timeout: _Positive | None = None
     retries: pydantic.NonNegativeInt = 0
     read_only: bool = False

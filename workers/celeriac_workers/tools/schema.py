@@ -41,7 +41,7 @@ class FunctionParameters:
         self.context: list[str] = []
         described = {
             p.arg_name: p.description
-            for p in docstring_parser.parse(getattr(function, "func", function).__doc__ or "").params
+            for p in docstring_parser.parse(unwrap_partial(function)[0].__doc__ or "").params
         }
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
@@ -78,11 +78,13 @@ class FunctionParameters:
         return {self._names[field]: value for field, value in model.__dict__.items()}
 
 
+def unwrap_partial(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The function itself, and the keywords that are bound to it."""
+    return (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+
+
 def _parameters(function: Any, tool: str) -> Iterator[tuple[str, Any, Any]]:
-    # What a partial has bound stays bound, and hidden from Claude.
-    inner, bound = (
-        (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
-    )
+    inner, bound = unwrap_partial(function)  # What a partial has bound stays bound, and hidden from Claude.
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     # Only their hints: the return type may well be imported for type checkers alone.
     hinted = types.SimpleNamespace(

@@ -1,22 +1,38 @@
 """A tool: a function, its parameters and its options."""
 
-import functools
 import hashlib
 import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from celeriac_workers.engine.jobs import Claim, Gate, Member
+import msgspec
+
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Limit, Member
 from celeriac_workers.errors import DefinitionError
-from celeriac_workers.tools.options import Options, check_options
-from celeriac_workers.tools.schema import FunctionParameters, Parameters, describe
+from celeriac_workers.tools.options import Options, Queue, check_options
+from celeriac_workers.tools.schema import FunctionParameters, Parameters, describe, unwrap_partial
 
 Arguments = dict[str, Any]
 _ALL_ARGUMENTS = ("arguments", "args", "a", "kwargs", "kw", "params", "_")
 
 
+class Rules(msgspec.Struct, omit_defaults=True):
+    """What Redis is to enforce for each call of a tool."""
+
+    member: Member
+    """Its queue is as the user named it."""
+    with_turns: bool = False
+    """It goes to the turn queue instead."""
+    per: str | None = None
+    """The key of `context=` that tells one limit from another."""
+    has_key: bool = False
+
+
 class Tool:
+    delegates = False
+
     def __init__(self, function: Callable[..., Any], options: Options, parameters: Parameters) -> None:
         self.function, self.options, self.parameters = function, options, parameters
         self.name = options.name
@@ -36,7 +52,7 @@ class Tool:
                 f"{function!r} cannot be a tool. Pass a function, a Celery task or a @beta_tool; "
                 "options are keywords, as in @app.tool(name='search')."
             )
-        inner = function.func if isinstance(function, functools.partial) else function
+        inner = unwrap_partial(function)[0]
         options = check_options(
             {"name": getattr(inner, "__name__", None), "description": describe(inner)} | given
         )
@@ -52,28 +68,28 @@ class Tool:
         tool.definition = tool.definition | theirs | {k: given[k] for k in given.keys() & {"description"}}
         return tool
 
-    def invoke(self, claim: Claim, arguments: Arguments) -> Any:
+    def invoke(self, claim: Claim[Any], arguments: Arguments) -> Any:
         return self.function(**arguments)
 
-    def rules(self) -> Member:
-        """What Redis enforces for each call. The queue is as the user named it."""
+    def rules(self) -> Rules:
         options = self.options
         rate, period = options.rate or (None, None)
-        return Member(
+        member = Member(
             name=self.name,
-            queue=options.queue or "",
+            queue=options.queue if isinstance(options.queue, str) else "",
             safe=options.read_only or options.idempotent,
             read_only=options.read_only,
-            gated=bool(options.approval),
-            shared=bool(self.parameters.context),
+            needs_approval=bool(options.approval),
+            wants_context=bool(self.parameters.context) and not self.delegates,
+            delegates=self.delegates,
             ask_if_lost=options.on_lost == "ask",
             timeout=options.timeout,
             retries=options.retries,
-            key=self.name if options.key else None,
-            gate=Gate(self.name, options.concurrency, rate, period, options.per)
+            limits=(Limit(self.name, options.concurrency, rate, period),)
             if options.concurrency or rate
-            else None,
+            else (),
         )
+        return Rules(member, options.queue is Queue.TURNS, options.per, bool(options.key))
 
     def key_for(self, arguments: bytes) -> str | None:
         key = self._key(self.parameters.validate(arguments)) if self._key else None
@@ -100,6 +116,10 @@ class Tool:
             f"Tool '{self.name}': {option}={source!r} does not fit its parameters ({', '.join(known)}). "
             "Use a plain function that takes some of them by name, or all of them as the dict `arguments`."
         )
+
+
+def key_limit(key: str) -> Limit:
+    return Limit(f"key/{key}", concurrency=1, is_key=True)
 
 
 def digest(value: object) -> str:

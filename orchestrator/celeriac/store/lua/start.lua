@@ -1,43 +1,58 @@
--- Starting a run. Its first turn is the body of a round with no members.
+-- Starting a run, and sending it messages. Its first turn is the body of a round with no members.
 
-local MAX_DEPTH = 8
+local clock = require('clock')
+local db = require('db')
+local events = require('events')
+local indexes = require('indexes')
+local keys = require('keys')
+local quarantine = require('quarantine')
+local rounds = require('rounds')
+local runs = require('runs')
+local status = require('status')
 
-function runs.add_round(run, id, memo)
-  local round = rounds.open(id, run.id)
-  save(round).memo = memo
-  jobs.create(round, 'body', {name = run.agent, queue = run.queue, safe = true})
-  save(run).round, run.turn = id, call('RPUSH', prefix .. 'rounds:' .. run.id, id) - 1
-  touched[run] = true
-  return round
+local start = {}
+
+-- Runs with the same spec share one copy.
+function start.share_spec(run, spec)
+  local users = keys.spec_users(run.config.spec)
+  if users:count() == 0 then keys.specs():set(run.config.spec, spec) end
+  users:add(run.id, 0)
 end
 
-function runs.register(run, spec)
-  call('HSETNX', prefix .. 'specs', run.spec, spec)
-  call('HINCRBY', prefix .. 'spec_users', run.spec, 1)
-  call('ZADD', prefix .. 'ids', 0, run.id)
+-- `lineage` is the `root` and `parent` task of its first turn. Returns that turn.
+function start.create(id, args, lineage)
+  local run = keys.run(id):put('run', args.run)
+  run.id, run.status, run.usage = id, 'running', {}
+  run.created, run.updated, run.order = clock.now, clock.now, clock.microseconds
+  quarantine.vouch(run)
+  start.share_spec(run, args.spec)
+  indexes.enter(run)
+  keys.log(id):push(args.message)
+  events.emit(run, {type = 'status', status = 'running'})
+  lineage.scope, lineage.root = id, lineage.root or args.round .. '-body'
+  local round = rounds.create(args.round, lineage, runs.next_turn(run))
+  runs.advance(run, round, {context_at = 0})
+  rounds.arm(round)
+  return run, rounds.body(round)
 end
 
--- given: the spec, the first message, the caller's context.
--- With `args.claim` it is a sub-agent, and that call waits for it.
-function ops.start(args, given)
-  if runs.get(args.id) then return refuse('exists') end
-  local run, context = args.run, given[3]
-  if args.claim then
-    local job = jobs.claimed(args.claim)
-    if not job then return refuse('stale') end
-    local parent = runs.of(job)
-    if (parent.depth or 0) >= MAX_DEPTH then return refuse('depth', tostring(MAX_DEPTH)) end
-    holders.release(args.claim)
-    jobs.move(job, 'waiting', 'agent')
-    job.child, run.parent, run.call, run.depth = args.id, parent.id, job.id, (parent.depth or 0) + 1
-    call('RPUSH', prefix .. 'children:' .. parent.id, args.id)
-    context = call('GET', prefix .. 'shared:' .. parent.id) or ''
-  end
-  run.created, run.order = now, clock[1] .. string.format('%06d', clock[2])
-  save(adopt('run:' .. args.id, 'run', run, {id = args.id}))
-  runs.register(run, given[1])
-  call('RPUSH', prefix .. 'log:' .. run.id, given[2])
-  if context ~= '' then call('SET', prefix .. 'shared:' .. run.id, context) end
-  rounds.arm(runs.add_round(run, args.round, {live = 0}))
-  runs.set_status(run, 'running')
+-- If the id is taken, says by what.
+function start.run(args)
+  local taken = runs.get(args.id)
+  if taken and not runs.visible(args.id) then return db.refuse('busy') end
+  if taken then return {agent = taken.agent}, {context = keys.run(taken.root or taken.id):get('context')} end
+  start.create(args.id, args, {root = args.root_task, parent = args.parent_task})
+  if args.context then keys.run(args.id):set('context', args.context) end
 end
+
+start.send = runs.request(function(run, args)
+  -- Unread messages go to Claude as one, so together they must fit the limits of a prompt.
+  local unread = (keys.inbox(run.id):length() > 0 and run.unread or 0) + args.share
+  if unread > 1 then return db.refuse('full') end
+  run.unread = unread
+  keys.inbox(run.id):push(args.blocks)
+  events.emit(run, {type = 'message', text = args.text})
+  if run.cancelling then run.reopens = true elseif runs.has_ended(run) then status.reopen(run) end
+end)
+
+return start

@@ -1,111 +1,137 @@
--- A turn's writes. Each carries the turn's claim, so a worker that was replaced changes nothing.
+-- A turn: whether it may start, what it is told, and its writes. Each write carries the turn's
+-- claim, so a worker that was replaced changes nothing.
 
-local function turn_op(write)
-  return function(args, given)
-    local job = jobs.claimed(args.claim)
-    if not job then return refuse('stale') end
-    return write(runs.of(job), save(job), args, given)
+local budget = require('budget')
+local claims = require('claims')
+local clock = require('clock')
+local events = require('events')
+local jobs = require('jobs')
+local keys = require('keys')
+local rounds = require('rounds')
+local runs = require('runs')
+local status = require('status')
+local values = require('values')
+local warming = require('warming')
+
+local turn = {}
+
+-- Up to these sizes, what a turn needs comes with its claim. Beyond them it reads in parts.
+local SMALL_CONTEXT, SMALL_ROUND, SMALL_OUTCOMES = 2000000, 1000, 128000
+
+local function is_first_of_sub_agent(run)
+  return run.parent and run.turn == 0
+end
+
+function turn.admit(run, job)
+  local cooldown = keys.meta():doc('cooldown')
+  if run.paused then return jobs.move(job, 'idle') end
+  if cooldown and cooldown.ends > clock.now then
+    return jobs.postpone(job, cooldown.ends - clock.now + math.random(1000), 'the API is limiting this fleet')
+  end
+  if is_first_of_sub_agent(run) and not warming.admit(run, job) then return end
+  return budget.reserve(run, job)
+end
+
+function turn.brief(run, job, grant, blobs)
+  local round = jobs.round(job)
+  local memo = round.memo
+  grant.config, grant.turn, grant.memo, grant.waited = run.config, run.turn, memo, job.sent - job.created
+  grant.log_length = keys.log(run.id):length()
+  if (memo.context_bytes or 0) <= SMALL_CONTEXT then blobs.log = keys.log(run.id):range(memo.context_at) end
+  if not memo.hold_inbox then blobs.inbox = keys.inbox(run.id):range(0) end
+  if not round.ungathered then return end
+  grant.calls, blobs.plan = round.size, keys.data(round.id):get('plan')
+  if round.size <= SMALL_ROUND and round.bytes <= SMALL_OUTCOMES then
+    local docs, data = keys.round(round.id), keys.data(round.id)
+    blobs.docs, blobs.outputs = docs:get_many('', round.size), data:get_many('out:', round.size)
   end
 end
 
-local function add_usage(total, usage, minus)
-  for name, amount in pairs(usage) do total[name] = (total[name] or 0) + amount - (minus[name] or 0) end
-  return total
-end
-
--- `args.usage` is the attempt's total so far, and `args.serial` counts its reports, so a report
--- that arrives twice counts once.
-local function report(run, job, args)
-  if args.serial <= (job.serial or 0) then return end
-  local before = job.reported or {}
-  job.serial, job.reported = args.serial, args.usage
-  job.usage = add_usage(job.usage or {}, args.usage, before)
-  local payer = run
-  while payer do
-    add_usage(save(payer).usage, args.usage, before)
-    payer = payer.parent and runs.get(payer.parent)
-  end
-  for name, amount in pairs(add_usage({}, args.usage, before)) do
-    if amount ~= 0 then runs.count('usage|' .. name .. '|' .. run.agent, amount) end
-  end
-  if args.text ~= '' then runs.emit(run, {type = 'text', text = args.text}) end
-  runs.cache_is_warm(run)
-end
-
-local function drop_draft(job)
-  local draft = job.draft and rounds.get(job.draft)
-  job.draft = nil
-  if draft then
-    rounds.cancel(draft, 'The reply was discarded.')
-    rounds.delete(draft)
-  end
-end
-
--- However an attempt ends without storing its reply, its early calls and its text are withdrawn.
-function runs.turn_moved(run, job)
-  drop_draft(job)
-  if job.serial and job.state ~= 'done' then runs.emit(run, {type = 'discarded'}) end
+-- However an attempt ends without storing its reply, its text is withdrawn.
+function turn.moved(run, job)
+  if job.serial and job.state ~= 'done' then events.emit(run, {type = 'discarded'}) end
   job.serial, job.reported = nil, nil
+  if (job.state == 'idle' or job.why == 'budget') and is_first_of_sub_agent(run) then warming.leave(run) end
 end
+
+-- An op that `settles` ends its claim, whether or not that still stands.
+local function claimed(write, settles)
+  return function(args)
+    local job = claims.job(args.claim)
+    if settles then claims.release(args.claim.token) end
+    local run = job and runs.of(job)
+    if run then write(run, job, args) end
+  end
+end
+
+-- `usage` is the attempt's total so far, and `serial` counts its reports, so a report that arrives
+-- twice counts once.
+local function record(run, job, report)
+  if report.serial <= (job.serial or 0) then return end
+  budget.spend(run, job, report.usage, job.reported or {})
+  job.serial, job.reported = report.serial, report.usage
+  if report.text then events.emit(run, {type = 'text', text = report.text}) end
+  if is_first_of_sub_agent(run) then warming.finish(run) end
+  if run.stuck then status.touch(run) end
+  run.stuck = nil
+end
+
+turn.stream = claimed(function(run, job, args)
+  record(run, job, args.report)
+end)
 
 -- Store the user message that is about to be sent: the round's results and `args.inbox` messages.
-ops.append = turn_op(function(run, job, args, given)
-  if call('LLEN', prefix .. 'log:' .. run.id) ~= args.at then return end
-  call('RPUSH', prefix .. 'log:' .. run.id, given[1])
-  call('LTRIM', prefix .. 'inbox:' .. run.id, args.inbox, -1)
-  save(rounds.get(job.round)).ungathered = nil
+turn.append = claimed(function(run, job, args)
+  if keys.log(run.id):length() ~= args.at then return end
+  keys.log(run.id):push(args.message)
+  if args.inbox > 0 then keys.inbox(run.id):drop(args.inbox) end
+  jobs.round(job).ungathered = nil
 end)
 
-ops.stream = turn_op(report)
-
--- Start read-only calls in the next round, which cannot finish until `commit` seals it.
-ops.extend = turn_op(function(run, job, args, given)
-  job.draft = args.round
-  rounds.add(rounds.open(args.round, run.id), args.members, given)
+-- For a run that was stored with no model: the first worker to take its turn supplies one.
+turn.configure = claimed(function(run, _, args)
+  run.config.model, run.config.params = args.model, args.params
 end)
 
--- Store the reply, then send its calls. given: the reply, the plan, a correction for Claude, the
--- answer, then the members' inputs.
-ops.commit = turn_op(function(run, job, args, given)
-  report(run, job, args)
-  if job.draft == args.round then job.draft = nil end
-  holders.release(args.claim)
-  job.ended, job.stop, job.model = now, args.stop, args.model
+-- Store the reply. With a `plan`, that seals the round which the turn's chord has opened.
+turn.commit = claimed(function(run, job, args)
+  record(run, job, args.report)
+  local round = args.plan and rounds.seal(job) or rounds.create_after(job, args.round, runs.next_turn(run))
+  assert(round.id == args.round and round.size == args.calls, 'the round is not whole')
+  job.ended = clock.now
   jobs.move(job, 'done')
 
-  local log = prefix .. 'log:' .. run.id
-  local round = runs.add_round(run, args.round, args.memo)
-  round.reply_at = call('LLEN', log)
-  for _, message in ipairs({given[1], given[3]}) do
-    if message ~= '' then call('RPUSH', log, message) end
-  end
-  runs.emit(run, {type = 'reply', turn = run.turn, stop_reason = args.stop, calls = #args.members})
-  if given[2] ~= '' then
-    call('HSET', prefix .. 'data:' .. round.id, 'plan', given[2])
+  local log = keys.log(run.id)
+  runs.advance(run, round, args.memo)
+  round.reply_at = log:length()
+  for _, message in ipairs(args.messages) do log:push(message) end
+  events.emit(run, {type = 'reply', turn = run.turn, stop_reason = args.stop_reason, calls = args.calls})
+  if args.plan then
+    keys.data(round.id):set('plan', args.plan)
     round.ungathered = true
-    rounds.add(round, args.members, given, 4)
   end
-  if given[4] == '' or call('EXISTS', prefix .. 'inbox:' .. run.id) == 1 then return rounds.arm(round) end
-  call('HSET', prefix .. 'data:' .. round.id, 'answer', given[4])
-  runs.finish(run, 'done', nil, given[4])
-end)
+  if not args.answer or keys.inbox(run.id):length() > 0 then return rounds.arm(round) end
+  keys.data(round.id):set('answer', args.answer)
+  status.finish(run, 'done')
+end, true)
 
 -- Pause or fail. The turn stays in place, so that `resume` can take it again.
-ops.halt = turn_op(function(run, job, args)
-  holders.release(args.claim)
-  jobs.put(job, 'in', '')
+turn.stop = claimed(function(run, job, args)
+  values.set(job, 'in', '')
+  job.failures = nil
   jobs.move(job, 'idle')
-  if args.status == 'paused' then runs.pause(run, args.reason) else runs.finish(run, 'failed', args.reason) end
+  if args.status == 'paused' then status.pause(run, args.reason) else status.finish(run, 'failed', args.reason) end
+end, true)
+
+function turn.cool_down(args)
+  local cooldown = keys.meta():doc('cooldown') or keys.meta():put('cooldown', {ends = 0})
+  cooldown.ends = math.max(cooldown.ends, clock.now + args.delay * 1000)
+end
+
+turn.progress = claimed(function(run, job, args)
+  if job.progress == args.message then return end
+  job.progress = args.message
+  events.emit(run, {type = 'call_progress', call_id = job.id, name = job.name, message = args.message})
 end)
 
-function ops.cool_down(args)
-  local cooldown = read('meta', 'cooldown') or adopt('meta', 'cooldown', {ends = 0})
-  save(cooldown).ends = math.max(cooldown.ends, now + args.delay * 1000)
-end
-
-function ops.progress(args)
-  local job = jobs.claimed(args.claim)
-  if not job or job.progress == args.message then return end
-  save(job).progress = args.message
-  runs.emit(runs.of(job), {type = 'call_progress', call_id = job.id, name = job.name, message = args.message})
-end
+return turn

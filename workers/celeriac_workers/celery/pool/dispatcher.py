@@ -1,6 +1,7 @@
-"""The heart of our pool: fetch, claim in batches, run through Celery's tracer, report."""
+"""The heart of our pool: take fetched messages, claim their jobs, and run them through Celery's tracer."""
 
 import base64
+import socket
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,15 +12,18 @@ import msgspec
 from celery.app.trace import build_tracer
 from celery.worker import state as worker_state
 
-from celeriac_workers.celery import canvas
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.brokers import RedisBroker
+from celeriac_workers.celery.canvas import task_name
+from celeriac_workers.celery.connections import Connections
+from celeriac_workers.celery.handlers import Handler
 from celeriac_workers.celery.pool.fetcher import Fetcher
 from celeriac_workers.celery.pool.task_events import TaskEvents
 from celeriac_workers.celery.pool.threads import Threads
 from celeriac_workers.celery.tasks import Attempt
-from celeriac_workers.engine import jobs
-from celeriac_workers.engine.jobs import Claim
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Kind
+from celeriac_workers.engine.verdicts import Failed, Lost, Verdict
 from celeriac_workers.loops import engine_loop, spawn
 from celeriac_workers.telemetry import log
 
@@ -36,22 +40,31 @@ class Dispatcher:
     def __init__(
         self, binding: Binding, queues: Callable[[], list[str]], slots: int, other: OtherTask
     ) -> None:
-        self.binding, self.threads, self._other = binding, Threads(), other
-        self.hostname = binding.join().worker
-        self.events = TaskEvents(binding.celery, binding.connections.client, self.hostname)
-        tasks = [binding.celery.tasks[name(binding.name)] for name in (canvas.turn_task, canvas.call_task)]
+        self.threads, self._other = Threads(), other
+        self._connections = connections = binding.connections
+        self._joined = connections.join()
+        self._hostname = binding.profile.name or socket.gethostname()
+        location, turns = connections.client.location, binding.turn_queue
+        self._events = TaskEvents(binding.celery, connections.queues, location.db, self._hostname)
+        self._tasks = {
+            name: binding.celery.tasks[name] for name in (task_name(binding.name, kind) for kind in Kind)
+        }
         self._tracers = {
-            t.name: build_tracer(t.name, t, hostname=self.hostname, app=binding.celery) for t in tasks
+            name: build_tracer(name, task, hostname=self._hostname, app=binding.celery)
+            for name, task in self._tasks.items()
         }
         self._ended: deque[_Running] = deque()
         self._collecting = False
-        location, turns = binding.connections.client.location, binding.turn_queue
-        self.tool_fetcher = Fetcher(location, lambda: [q for q in queues() if q != turns], slots, self._take)
+        self.tool_fetcher = Fetcher(
+            location, lambda: [q for q in queues() if q != turns], slots, self._take, self._joined
+        )
         self.fetchers = [
             self.tool_fetcher,
-            Fetcher(location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take),
+            Fetcher(
+                location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take, self._joined
+            ),
         ]
-        if isinstance(broker := binding.connections.broker, RedisBroker):
+        if isinstance(broker := connections.broker, RedisBroker):
             broker.offer = lambda queue, message: any(
                 fetcher.offer(queue, message) for fetcher in self.fetchers
             )
@@ -64,52 +77,71 @@ class Dispatcher:
         self.close()
         for fetcher in self.fetchers:
             await fetcher.drained()
-        self.events.flush()
-        await self.binding.connections.client.call(
-            "depth", {"queue": self.binding.turn_queue}, patient=True
-        )  # Held outcomes go first.
+        self._events.flush()
+        if self._joined.done():
+            await self._joined.result().settled()
 
     def put_back(self, queue: str, message: dict[str, Any]) -> None:
-        self.binding.connections.client.call(
-            "push", {"queue": queue, "back": True}, msgspec.json.encode(message), patient=True
-        )
+        self._connections.queues.push(queue, [msgspec.json.encode(message)], to_front=True)
 
     def _take(self, fetcher: Fetcher, queue: str, raw: bytes) -> None:
         try:
             message = msgspec.json.decode(raw)
-            if message["headers"].get("task") not in self._tracers:
+            request = message["headers"]
+            if (task := self._tasks.get(request.get("task"))) is None:
                 return self._other(queue, message, partial(engine_loop.soon, fetcher.free))
             body = message["body"]
             encoded = message["properties"].get("body_encoding") == "base64"
             _, kwargs, embedded = msgspec.json.decode(base64.b64decode(body) if encoded else body)
-            request = message["headers"] | embedded
+            job, task_id, handler = (
+                kwargs["job"],
+                request["id"],
+                self._connections.handlers.find(task.kind, kwargs["name"]),
+            )
         except Exception as error:
             log.error("Dropped a message on %s that is not a Celery task: %r", queue, error)
             return fetcher.free()
+        if handler is None:
+            self._joined.result().decline(job)
+            return fetcher.free()
         request.update(
-            hostname=self.hostname, headers={}, delivery_info=message["properties"].get("delivery_info")
+            embedded,
+            hostname=self._hostname,
+            headers={},
+            delivery_info=message["properties"].get("delivery_info"),
         )
-        spawn(self._start(fetcher, request, kwargs))
+        start = partial(self._start, fetcher, handler, request, kwargs)
+        self._joined.result().claim(job, task_id, start, handler.claim_op)
 
-    async def _start(self, fetcher: Fetcher, request: dict[str, Any], kwargs: dict[str, str]) -> None:
-        claim = None
-        try:
-            claim = await self.binding.claim(kwargs["job"], kwargs["name"], request["id"])
-        finally:
-            if claim is None:
-                fetcher.free()
+    def _start(
+        self,
+        fetcher: Fetcher,
+        handler: Handler,
+        request: dict[str, Any],
+        kwargs: dict[str, str],
+        claim: Claim[Any] | None,
+    ) -> None:
         if claim is None:
-            return
-        running = _Running(self, fetcher, claim, request, kwargs)
+            return fetcher.free()
+        running = _Running(
+            self._connections, handler, claim, self._tasks[request["task"]], request, kwargs, fetcher
+        )
         worker_state.task_accepted(running)
-        shown = {"name": running.name, "args": request["argsrepr"], "kwargs": request["kwargsrepr"]}
-        self.events.add("task-received", running.id, root_id=request["root_id"], retries=0, **shown)
-        self.events.add("task-started", running.id)
-        assert running.handler
-        if running.handler.loop is engine_loop:
-            await self._run_coroutine(running)
-        elif running.handler.loop:
-            running.handler.loop.soon(spawn, self._run_coroutine(running))
+        self._events.add(
+            "task-received",
+            running.id,
+            name=running.name,
+            args=request["argsrepr"],
+            kwargs=request["kwargsrepr"],
+            root_id=request["root_id"],
+            parent_id=request["parent_id"],
+            retries=0,
+        )
+        self._events.add("task-started", running.id)
+        if handler.loop is engine_loop:
+            spawn(self._run_coroutine(running))
+        elif handler.loop:
+            handler.loop.soon(spawn, self._run_coroutine(running))
         else:
             # A thread cannot be stopped, so one that is no longer wanted gives up its slot.
             claim.on_stop(running.free_slot)
@@ -129,27 +161,25 @@ class Dispatcher:
                 engine_loop.soon(self._collect)
 
     def _collect(self) -> None:
+        """Pass on what the tasks that have ended reported, all in one batch."""
         self._collecting = False
         while self._ended:
             running = self._ended.popleft()
-            verdict = running.reported or jobs.LOST
+            verdict = running.reported
             worker_state.task_ready(running)
-            if verdict.is_failure:
-                self.events.add(
+            if type(verdict) is Failed:
+                self._events.add(
                     "task-failed", running.id, exception=f"CallFailed({verdict.label!r})", traceback=""
                 )
-            elif running.claim.stopped and not jobs.is_body(running.claim.job):
-                self.events.add("task-revoked", running.id, terminated=True, signum=None, expired=False)
+            elif running.claim.stopped and running.claim.grant.kind is Kind.CALL:
+                self._events.add("task-revoked", running.id, terminated=True, signum=None, expired=False)
             else:
-                self.events.add(
-                    "task-succeeded",
-                    running.id,
-                    result=verdict.label,
-                    runtime=time.time() - running.time_start,
-                )
+                runtime = time.time() - running.time_start
+                self._events.add("task-succeeded", running.id, result=verdict.label, runtime=runtime)
             # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
-            running.claimant.settle(running.claim, verdict)
+            self._connections.settle(running.claim, verdict, running.id, running.body)
             running.free_slot()
+            del running.request["attempt"]  # So that both go without the garbage collector.
 
 
 class _Running(Attempt):
@@ -159,26 +189,25 @@ class _Running(Attempt):
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        fetcher: Fetcher,
-        claim: Claim,
+        connections: Connections,
+        handler: Handler,
+        claim: Claim[Any],
+        task: Any,
         request: dict[str, Any],
         kwargs: dict[str, str],
+        fetcher: Fetcher,
     ) -> None:
-        super().__init__(dispatcher.binding, claim)
-        self.claimant = dispatcher.binding.join()
-        self.id, self.type, self.name = request["id"], request["task"], request["shadow"]
-        self.request, self.kwargs = request | {"attempt": self}, kwargs
+        super().__init__(connections, handler, claim, request["id"])
+        self.task, self.type, self.name = task, request["task"], request["shadow"]
+        self.request, self.kwargs = request, kwargs
+        request["attempt"] = self
         self.time_start = time.time()
-        self.reported: jobs.Verdict | None = None
+        self.reported: Verdict = _NO_REPORT
+        self.body: Any = None
         self._fetcher: Fetcher | None = fetcher
 
-    @property
-    def task(self) -> Any:
-        return self.binding.celery.tasks[self.type]
-
-    def report(self) -> None:
-        self.reported = self.verdict
+    def report(self, verdict: Verdict, body: Any = None) -> None:
+        self.reported, self.body = verdict, body
 
     def free_slot(self) -> None:
         if self._fetcher:
@@ -200,3 +229,6 @@ class _Running(Attempt):
             **known,
             **shown,
         }
+
+
+_NO_REPORT = Lost()

@@ -14,14 +14,12 @@ from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.lifecycle import check_redis
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS, Dispatcher
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.telemetry import log
 
 
 @contextlib.contextmanager
 def embedded_worker(binding: Binding, slots: int = DEFAULT_SLOTS, grace: float | None = 5) -> Iterator[None]:
     """On leaving, calls under way get `grace` seconds to end. Those that do not are handed back as lost."""
-    if warning := engine_loop.wait(check_redis(binding)).warning():
-        log.warning("%s", warning)
+    check_redis(binding)
     worker = _Worker(binding, slots)
     worker.start()
     try:
@@ -36,8 +34,7 @@ class _Worker:
         self._countdowns: dict[int, tuple[asyncio.TimerHandle, str, dict[str, Any]]] = {}
 
     def start(self) -> None:
-        binding = self._binding
-        binding.about = {"queues": self._queues(), **binding.handlers.describe(self._queues())}
+        self._binding.prepare_worker(None, self._queues())
         self._dispatcher = engine_loop.wait(self._make_dispatcher())
 
     def _queues(self) -> list[str]:

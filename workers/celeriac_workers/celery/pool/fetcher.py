@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable
+from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
-from celeriac_workers.engine.client import OUTAGES
-from celeriac_workers.engine.location import Location, ask
+from celeriac_workers.engine.location import OUTAGES, Location, ask
 from celeriac_workers.loops import spawn
 
 _BLOCK = 0.25
@@ -26,12 +26,13 @@ class Fetcher:
         queues: Callable[[], list[str]],
         slots: int,
         take: Callable[["Fetcher", str, bytes], None],
+        ready: "asyncio.Task[Any]",
     ) -> None:
         self.slots, self.busy, self._asked = slots, 0, 0
         self._location, self._queues, self._take = location, queues, take
         self._freed = asyncio.Event()
         self._open, self._client_id = True, 0
-        self._fetcher = spawn(self._fetch())
+        self._fetcher = spawn(self._fetch(ready))
 
     def occupy(self) -> None:
         self.busy += 1
@@ -74,7 +75,9 @@ class Fetcher:
         self._freed.clear()
         await self._freed.wait()
 
-    async def _fetch(self) -> None:
+    async def _fetch(self, ready: "asyncio.Task[Any]") -> None:
+        while self._open and not ready.done():
+            await asyncio.wait([ready], timeout=_BLOCK)
         while self._open:
             with contextlib.suppress(*OUTAGES):
                 async with asyncio.timeout(5):

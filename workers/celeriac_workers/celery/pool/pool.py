@@ -7,7 +7,7 @@ from celery import signals
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import state as worker_state
 
-from celeriac_workers.celery import lifecycle
+from celeriac_workers.celery import compat, lifecycle
 from celeriac_workers.celery.pool.dispatcher import Dispatcher
 from celeriac_workers.loops import engine_loop
 
@@ -46,7 +46,7 @@ class Pool(BasePool):
         def deliver() -> None:
             if self._undelivered.pop(id(message), None):
                 try:
-                    self._consumer.connection.transport._deliver(message, queue)
+                    compat.deliver(self._consumer, queue, message)
                 except Exception:
                     put_back()
                 else:

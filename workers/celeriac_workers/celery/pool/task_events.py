@@ -8,16 +8,16 @@ from typing import Any
 from celery.utils.time import utcoffset
 
 from celeriac_workers.celery import messages
-from celeriac_workers.engine.client import OpClient
+from celeriac_workers.engine.queues import RedisQueues
 
 _FLUSH_AFTER = 0.05
 _MOST_HELD = 30_000  # While Redis is away. Events are a view, and the run keeps the truth.
 
 
 class TaskEvents:
-    def __init__(self, celery: Any, client: OpClient, hostname: str) -> None:
+    def __init__(self, celery: Any, queues: RedisQueues, db: int, hostname: str) -> None:
         self.enabled = bool(celery.conf.worker_send_task_events)
-        self._clock, self._client = celery.clock, client
+        self._clock, self._queues, self._db = celery.clock, queues, db
         self._exchange = celery.conf.event_exchange
         self._common = {"hostname": hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
         self._events: list[dict[str, Any]] = []
@@ -39,5 +39,5 @@ class TaskEvents:
             events, self._events = self._events, []
             headers = {"hostname": self._common["hostname"]}
             message = messages.envelope(events, headers, self._exchange, "task.multi", delivery_mode=1)
-            channel = f"/{self._client.location.db}.{self._exchange}/task.multi"
-            self._sending = self._client.call("broadcast", {"channel": channel}, message, patient=True)
+            channel = f"/{self._db}.{self._exchange}/task.multi"
+            self._sending = self._queues.broadcast(channel, message)

@@ -1,0 +1,1 @@
+"""Working out every derived figure from the documents, to report and to mend what differs."""

@@ -1,0 +1,124 @@
+"""An export: JSON Lines, with a header and then one run a line, parents first.
+
+It has a schema of its own, which holds what happened and what is still asked for. Claims, limits,
+windows, timers and counts belong to one Redis, and are worked out again on import.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from celeriac.claude.request import Memo
+from celeriac.store.records import Status, Usage
+from celeriac.store.schema import DecisionDoc, RunConfig
+from celeriac_workers.engine.schema import Fallback, Limit, Recall
+
+FORMAT, VERSION = "celeriac-run", 2
+
+
+class Header(Struct):
+    format: str
+    version: int
+    runs: int
+
+
+class ExportedJob(Struct, omit_defaults=True, kw_only=True):
+    name: str
+    queue: str = ""
+    summary: str = ""
+    safe: bool = False
+    read_only: bool = False
+    needs_approval: bool = False
+    wants_context: bool = False
+    delegates: bool = False
+    ask_if_lost: bool = False
+    timeout: float | None = None
+    soft_timeout: float | None = None
+    retries: int = 0
+    limits: tuple[Limit, ...] = ()
+    invalid: str | None = None
+
+    state: Literal["idle", "held", "queued", "running", "waiting", "done"]
+    why: str | None = None
+    note: str | None = None
+    cleared: bool = False
+    question: int = 0
+    decisions: list[DecisionDoc] = []
+    due: int | None = None
+    fallback: Fallback | None = None
+    recalled: Recall | None = None
+    child: str | None = None
+    progress: str | None = None
+
+    worker: str | None = None
+    task: str | None = None
+    sends: int = 0
+    attempt: int = 0
+    failures: int = 0
+    losses: int = 0
+    created: int
+    sent: int | None = None
+    started: int | None = None
+    left: int | None = None
+    ended: int | None = None
+    usage: Usage | None = None
+
+    failure: str | None = None
+    input: str = ""
+    output: str = ""
+    attachments: str = ""
+    traceback: str = ""
+
+
+class ExportedRound(Struct, omit_defaults=True, kw_only=True):
+    id: str
+    root: str
+    parent: str | None = None
+    memo: Memo
+    reply_at: int = 0
+    ungathered: bool = False
+    plan: str = ""
+    answer: str = ""
+    calls: list[ExportedJob] = []
+    turn: ExportedJob
+
+
+class RunFacts(Struct, omit_defaults=True, kw_only=True):
+    id: str
+    agent: str
+    status: Status
+    reason: str | None = None
+    asks: bool = False
+    prompt: str
+    created: int
+    updated: int
+    order: str
+    usage: Usage
+    budget: dict[str, float]
+    dearest: dict[str, float] | None = None
+    config: RunConfig
+    parent: str | None = None
+    call: str | None = None
+    trace_context: dict[str, str] | None = None
+    paused: str | None = None
+    quarantined: bool = False
+    cancelling: str | None = None
+    reopens: bool = False
+    unread: float = 0
+    notices: int = 0
+
+
+class ExportedRun(Struct, omit_defaults=True, kw_only=True):
+    run: RunFacts
+    spec: msgspec.Raw
+    context: str = ""
+    """Only the first run has it. Those below share it."""
+    log: list[msgspec.Raw]
+    inbox: list[msgspec.Raw] = []
+    events: list[msgspec.Raw] = []
+    rounds: list[ExportedRound]
+
+
+def write(family: list[ExportedRun]) -> str:
+    return msgspec.json.Encoder().encode_lines([Header(FORMAT, VERSION, len(family)), *family]).decode()

@@ -1,0 +1,171 @@
+"""Reading whole runs out of Redis, for an export or a fork. The run may go on meanwhile."""
+
+import asyncio
+import time
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from celeriac.claude.reply import dump
+from celeriac.errors import InvalidInput
+from celeriac.store import keys
+from celeriac.store.calls import Calls, WholeRound, adopt_jobs
+from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun, RunFacts
+from celeriac.store.link import Link
+from celeriac.store.records import Status, Usage
+from celeriac.store.runs import Runs
+from celeriac.store.schema import JobDoc, RunDoc, new_id, read_round, read_run
+from celeriac_workers.engine import keys as engine_keys
+from celeriac_workers.engine.schema import job_id
+
+_RUNS_AT_ONCE = 100
+
+
+class Exports:
+    def __init__(self, link: Link, runs: Runs, calls: Calls) -> None:
+        self._link, self._runs, self._calls = link, runs, calls
+
+    async def family(self, run_id: str) -> list[ExportedRun]:
+        """The run and its sub-agents, parents first."""
+        top, ids = await self._runs.get(run_id), [run_id]
+        family: list[ExportedRun] = []
+        specs: dict[str, bytes] = {}
+        while len(family) < len(ids):
+            next_up = await self._runs.many(ids[len(family) : len(family) + _RUNS_AT_ONCE])
+            if [run.id for run in next_up] != ids[len(family) : len(family) + _RUNS_AT_ONCE]:
+                raise InvalidInput(
+                    f"Run {run_id} is being pruned, or has lost a sub-agent's data. It cannot be exported."
+                )
+            for run, children in await asyncio.gather(*(self._load(run, specs) for run in next_up)):
+                family.append(run)
+                ids += children
+        family[0].context = (await self._runs.context(top)).decode()
+        return family
+
+    async def fork(self, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> ExportedRun:
+        """A new run with this one's first `turn` replies and their results."""
+        doc = await self._runs.get(run_id)
+        run, _ = await self._load(doc, {})
+        run.context = (await self._runs.context(doc)).decode()
+        _cut_back(run, turn, blocks)
+        return run
+
+    async def _load(self, run: RunDoc, specs: dict[str, bytes]) -> tuple[ExportedRun, list[str]]:
+        """And its children's ids. Lists only grow and past rounds never change, so one small snapshot
+        fixes it."""
+        link, run_id = self._link, run.id
+        while True:
+            tip = run.round
+            [doc], [tip_doc, turn_doc], [messages], [events], inbox = await link.snapshot(
+                ("HGET", keys.run(run_id), "run"),
+                ("HMGET", engine_keys.round(tip), "round", "body"),
+                ("LLEN", keys.log(run_id)),
+                ("LLEN", keys.events(run_id)),
+                ("LRANGE", keys.inbox(run_id), 0, -1),
+            )
+            run = read_run(doc) if doc else await self._runs.get(run_id)
+            if run.round == tip:
+                break
+        run.id = run_id
+        rounds = await self._calls.whole_rounds(await self._calls.round_ids(run_id, 0, run.turn + 1))
+        rounds[-1] = WholeRound(
+            replace(read_round(tip_doc), id=tip), rounds[-1].calls, *adopt_jobs(tip, [turn_doc])
+        )
+        if run.config.spec not in specs:
+            specs[run.config.spec] = await link.value("HGET", keys.specs(), run.config.spec)
+        exported_rounds, log, stored_events, children = await asyncio.gather(
+            self._with_values(rounds),
+            self._runs.log(run_id, 0, int(messages)),
+            link.items(keys.events(run_id), 0, int(events)),
+            link.items(keys.children(run_id), 0)
+            if any(job.child for r in rounds for job in r.calls)
+            else _nothing(),
+        )
+        exported = ExportedRun(
+            run=msgspec.convert(run, RunFacts, from_attributes=True),
+            spec=msgspec.Raw(specs[run.config.spec]),
+            log=list(map(msgspec.Raw, log)),
+            inbox=list(map(msgspec.Raw, inbox)),
+            events=list(map(msgspec.Raw, stored_events)),
+            rounds=exported_rounds,
+        )
+        return exported, [child.decode() for child in children]
+
+    async def _with_values(self, rounds: list[WholeRound]) -> list[ExportedRound]:
+        jobs = [job for whole in rounds for job in (*whole.calls, whole.turn)]
+        exported = {job.id: msgspec.convert(job, ExportedJob, from_attributes=True) for job in jobs}
+
+        async def fill(value: Any, field: str, having: list[JobDoc]) -> None:
+            for job, found in zip(having, await self._calls.starts(having, value, None), strict=True):
+                setattr(exported[job.id], field, found.decode())
+
+        texts, *_ = await asyncio.gather(
+            self._link.read(
+                [("HMGET", engine_keys.data(whole.round.id), "plan", "answer") for whole in rounds]
+            ),
+            fill("in", "input", jobs),
+            fill("out", "output", [job for job in jobs if job.size]),
+            fill("media", "attachments", [job for job in jobs if job.media]),
+            fill("traceback", "traceback", [job for job in jobs if job.failure or job.failures]),
+        )
+        return [
+            ExportedRound(
+                id=found.id,
+                root=found.root,
+                parent=found.parent,
+                memo=found.memo,
+                reply_at=found.reply_at,
+                ungathered=found.ungathered,
+                plan=plan.decode(),
+                answer=answer.decode(),
+                calls=[exported[job.id] for job in calls],
+                turn=exported[turn.id],
+            )
+            for (found, calls, turn), (plan, answer) in zip(rounds, texts, strict=True)
+            if found.memo
+        ]
+
+
+async def _nothing() -> list[bytes]:
+    return []
+
+
+def _cut_back(run: ExportedRun, turn: int | None, blocks: list[dict[str, Any]] | None) -> None:
+    last = len(run.rounds) - 1 - any(call.state != "done" for call in run.rounds[-1].calls)
+    turn = last if turn is None else turn
+    if not 0 <= turn <= last:
+        raise InvalidInput(
+            f"Run {run.run.id} can be forked at turns 0 to {last}, whose calls have ended; not at {turn}."
+        )
+    tip = run.rounds[turn]
+    if tip.answer:  # What follows is the next question, which the fork is there to replace.
+        reply = run.log[tip.reply_at : tip.reply_at + 1]
+        run.log[tip.reply_at :] = [said for said in reply if msgspec.json.decode(said)["role"] == "assistant"]
+    elif turn + 1 < len(run.rounds):
+        run.log = run.log[: run.rounds[turn + 1].reply_at]
+    run.rounds, run.events, run.inbox = (
+        run.rounds[: turn + 1],
+        [],
+        [msgspec.Raw(dump(blocks))] if blocks else [],
+    )
+    for kept in run.rounds:
+        kept.id = new_id()
+    for kept in run.rounds:
+        kept.root, kept.parent = job_id(tip.id, None), None
+    now, before = time.time_ns() // 1000, run.run
+    tip.turn = ExportedJob(
+        name=tip.turn.name, queue=tip.turn.queue, safe=True, state="idle", created=now // 1000
+    )
+    run.run = RunFacts(
+        id=new_id(),
+        agent=before.agent,
+        status=Status.DONE if tip.answer and not blocks else Status.RUNNING,
+        prompt=before.prompt,
+        created=now // 1000,
+        updated=now // 1000,
+        order=str(now),
+        usage=Usage(),
+        budget=before.budget,
+        config=before.config,
+    )

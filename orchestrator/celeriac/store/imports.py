@@ -1,0 +1,224 @@
+"""Putting exported runs into Redis, in steps of bounded size. `lua/imports.lua` is the other half."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from celeriac import events, inputs
+from celeriac.errors import Conflict, InvalidInput
+from celeriac.store import keys, ops
+from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun
+from celeriac.store.figures import chain_by_key, label_of, round_figures
+from celeriac.store.link import Link
+from celeriac.store.schema import JobDoc, RoundDoc, RunDoc, new_id
+from celeriac.store.spec import digest_of, read_spec
+from celeriac_workers.engine import keys as engine_keys
+from celeriac_workers.engine import pieces
+from celeriac_workers.engine.op import MOST_BLOBS, Op, Refused
+from celeriac_workers.engine.schema import Kind, job_field
+
+_STEP_BYTES = 1_000_000
+_IN_FLIGHT_OPS, _IN_FLIGHT_BYTES = 500, 8_000_000
+_WAITS = ("approval", "lost", "sleep", "deferred", "agent")
+_encode = msgspec.json.encode
+
+
+class Imports:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def restore(self, family: list[ExportedRun], moving: bool = False) -> None:
+        """With `moving`, the runs were in this Redis already: they keep their age, and fit even if it
+        is full."""
+        await self._link.wait_until_usable()
+        while True:
+            try:
+                await self._send(_steps(family, ops.Importer(family[0].run.id, new_id()), moving), moving)
+                break
+            except Refused as refusal:
+                if refusal.why != "busy":
+                    raise _conflict(refusal) from None
+                await asyncio.sleep(0.05)
+            finally:
+                await self._link.client.finish_chores()
+        await self._link.connections.broker.flush()
+
+    async def _send(self, steps: Iterator[Op[None]], moving: bool) -> None:
+        in_flight, size = [], 0
+        for step in steps:
+            step.new_work &= not moving
+            in_flight.append(self._link.client.call(step, self._link.patient))
+            size += step.size
+            if len(in_flight) >= _IN_FLIGHT_OPS or size >= _IN_FLIGHT_BYTES:
+                await _all_of(in_flight)
+                in_flight, size = [], 0
+        await _all_of(in_flight)
+
+
+async def _all_of(answers: list["asyncio.Future[None]"]) -> None:
+    """Raises the first failure in their order: those after it only say that the import was abandoned."""
+    for answer in await asyncio.gather(*answers, return_exceptions=True):
+        if answer:
+            raise answer
+
+
+def _conflict(refusal: Refused) -> Conflict:
+    if refusal.why == "exists":
+        return Conflict(f"A run {refusal.detail} exists already. Prune it first, or import into another app.")
+    if refusal.why == "round_exists":
+        return Conflict(
+            "This Redis has the exported run already, under another id. Use fork() to copy it, or "
+            "prune it first."
+        )
+    return Conflict("The import was silent for so long that it was given up. Import the run again.")
+
+
+def check(family: list[ExportedRun]) -> None:
+    """Raises `ValueError` unless the runs are whole, and belong together."""
+    seen: set[str] = set()
+    rounds = [stored.id for run in family for stored in run.rounds]
+    for digest, spec in {run.run.config.spec: bytes(run.spec) for run in family}.items():
+        read_spec(spec)
+        if digest_of(spec) != digest:
+            raise ValueError("a run's tools or system prompt were changed")
+    for run in family:
+        facts = run.run
+        try:
+            inputs.check_id(facts.id)
+        except InvalidInput as error:
+            raise ValueError(str(error)) from None
+        fits = (
+            run.rounds
+            and facts.order.isdecimal()
+            and facts.id not in seen
+            and (not seen or facts.parent in seen)
+        )
+        fits = fits and run.rounds[-1].memo.context_at < len(run.log) and all(map(_is_whole, run.rounds))
+        fits = fits and all(call.state == "done" for past in run.rounds[:-1] for call in past.calls)
+        if facts.status.has_ended:
+            fits = fits and all(call.state == "done" for call in run.rounds[-1].calls)
+        if not fits or (facts.status == "done" and not run.rounds[-1].answer):
+            raise ValueError(f"parts of run {facts.id} are missing, or do not belong together")
+        for event in run.events:
+            events.read(0, bytes(event))
+        seen.add(facts.id)
+    if len(set(rounds)) < len(rounds):
+        raise ValueError("two rounds have one id")
+
+
+def _is_whole(stored: ExportedRound) -> bool:
+    for call in stored.calls:
+        msgspec.json.decode(call.input, type=msgspec.Raw)
+        if call.state == "done" and not call.failure:
+            msgspec.json.decode(call.output, type=msgspec.Raw)
+        if call.state == "waiting" and (
+            call.why not in _WAITS or (call.why == "sleep" and not call.fallback)
+        ):
+            return False
+    return stored.id.isascii() and stored.id.isalnum() and bool(stored.plan) == bool(stored.calls)
+
+
+def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> Iterator[Op[None]]:
+    depths: dict[str | None, int] = {}
+    for run in family:
+        facts, spec = run.run, bytes(run.spec)
+        doc = RunDoc(**msgspec.structs.asdict(facts), round=run.rounds[-1].id, turn=len(run.rounds) - 1)
+        doc.id = ""
+        if depths:
+            doc.root, doc.depth = importer.root, depths[facts.parent] + 1
+            yield ops.import_child(importer=importer, id=facts.id, run=doc, spec=spec)
+        else:
+            doc.parent = doc.call = None  # A sub-agent that is exported alone stands alone.
+            yield ops.begin_import(
+                importer=importer, run=doc, spec=spec, context=run.context.encode() or None
+            )
+        depths[facts.id] = doc.depth
+        for key, items in ((keys.log, run.log), (keys.inbox, run.inbox), (keys.events, run.events)):
+            for at, part in _slices(list(map(bytes, items))):
+                yield ops.import_items(importer=importer, id=facts.id, key=key.name, at=at, items=part)
+        for turn, stored in enumerate(run.rounds):
+            yield from _round_steps(
+                importer, facts.id, turn, stored, stored is run.rounds[-1], facts.status.has_ended
+            )
+    for run in reversed(family):
+        yield ops.show_imported(
+            importer=importer, id=run.run.id, ended_at=run.run.updated if moving else None
+        )
+    for run in reversed(family):
+        if not run.run.status.has_ended:
+            yield ops.revive(id=run.run.id)
+
+
+def _round_steps(
+    importer: ops.Importer, run_id: str, turn: int, stored: ExportedRound, is_newest: bool, has_ended: bool
+) -> Iterator[Op[None]]:
+    data = {name: text.encode() for name, text in (("plan", stored.plan), ("answer", stored.answer)) if text}
+    calls = [_job(call, index, data) for index, call in enumerate(stored.calls)]
+    body = _job(stored.turn, None, data)
+    if is_newest:
+        body.state, body.why, body.due, body.note = "idle", None, None, None
+    still_open = [job for job in calls if job.state != "done"]
+    chain_by_key(still_open)
+    for job in still_open:
+        if job.after is not None:
+            calls[job.after].before = job.index
+    doc = RoundDoc(
+        scope=run_id,
+        root=stored.root,
+        parent=stored.parent,
+        size=len(calls),
+        windows={},
+        memo=stored.memo,
+        reply_at=stored.reply_at,
+        ungathered=stored.ungathered,
+        revived=0 if is_newest and not has_ended else None,
+        **round_figures(calls),
+    )
+    yield ops.import_round(importer=importer, id=run_id, at=turn, round=stored.id, doc=_encode(doc))
+    jobs = {job_field(job.index): _encode(job) for job in (*calls, body)}
+    for key, fields in ((engine_keys.round, jobs), (engine_keys.data, data)):
+        names = list(fields)
+        for at, part in _slices(list(fields.values())):
+            yield ops.import_fields(
+                importer=importer,
+                key=key.name,
+                round=stored.id,
+                fields=names[at : at + len(part)],
+                values=part,
+            )
+
+
+def _job(exported: ExportedJob, index: int | None, data: dict[str, bytes]) -> JobDoc:
+    """Its document. Its values go into `data`."""
+    job = msgspec.convert(exported, JobDoc, from_attributes=True)
+    job.index, job.kind = index, Kind.TURN if index is None else Kind.CALL
+    output, media = exported.output.encode(), exported.attachments.encode()
+    job.size, job.media = len(output), len(media)
+    values: dict[str, Any] = {
+        "in": [exported.input.encode()],
+        "traceback": [exported.traceback.encode()],
+        "out": pieces.cut(output),
+        "media": pieces.cut(media),
+    }
+    for name, parts in values.items():
+        data.update(
+            (pieces.field(name, job_field(index), number), part) for number, part in enumerate(parts) if part
+        )
+    if index is not None:
+        if job.state in ("idle", "held", "queued") and job.why != "timer":
+            job.state, job.why = "held", "paused"
+        job.counted = label_of(job)
+    return job
+
+
+def _slices(items: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+    first = size = 0
+    for at, item in enumerate(items):
+        if at > first and (at - first == MOST_BLOBS or size + len(item) > _STEP_BYTES):
+            yield first, items[first:at]
+            first, size = at, 0
+        size += len(item)
+    if items:
+        yield first, items[first:]

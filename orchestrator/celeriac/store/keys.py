@@ -1,0 +1,34 @@
+"""The keys of runs, beside the engine's. A round's `data` also holds its `plan` and its `answer`."""
+
+from celeriac_workers.engine.keys import Key
+
+run = Key("run", "hash")
+"""By run: its document under `run`, a top-level run's `context`, and a mark for each request that
+steered it."""
+log = Key("log", "list")
+"""By run: the conversation, append-only."""
+inbox = Key("inbox", "list")
+"""By run: messages that wait for the next turn."""
+events = Key("events", "list")
+"""By run. An event's id is its position, from 1."""
+rounds = Key("rounds", "list")
+"""By run: round ids. A round's position is its turn."""
+children = Key("children", "list")
+"""By run: its sub-agents."""
+live = Key("live", "sorted")
+"""By top-level run: the runs below it that have not ended."""
+reserved = Key("reserved", "sorted")
+"""By run: the jobs that have reserved a turn of its budget."""
+specs = Key("specs", "hash")
+"""Digest -> a frozen system prompt and tools."""
+spec_users = Key("spec_users", "sorted")
+"""By digest: the runs that have it."""
+index = Key("index", "sorted")
+"""By `AGENT:STATUS`, where `*` is any: runs by their start, those that need a person on top."""
+ids = Key("ids", "sorted")
+"""All runs, for finding one by the start of its id."""
+ended = Key("ended", "sorted")
+"""Top-level runs that have ended, by when."""
+warming = Key("warming", "hash")
+"""Digest -> the sub-agent that is filling the prompt cache, or until when it is filled."""
+metrics = Key("metrics", "hash")

@@ -1,0 +1,25 @@
+-- Cancelling a run: its calls in slices, each sub-agent before its call, and the run itself last
+-- (see status.lua). So once a run shows as cancelled, all below it has stopped.
+
+local jobs = require('jobs')
+local rounds = require('rounds')
+local runs = require('runs')
+local status = require('status')
+
+local cancel = {}
+
+function cancel.run(run, reason)
+  if runs.has_ended(run) then return end
+  run.cancelling, run.reopens = run.cancelling or reason, nil
+  status.touch(run)
+  local round = runs.round(run)
+  if not round then return end
+  rounds.cancel(round, 'The run was cancelled.')
+  jobs.move(rounds.body(round), 'idle')
+end
+
+cancel.request = runs.request(function(run)
+  cancel.run(run, 'It was cancelled.')
+end)
+
+return cancel

@@ -1,0 +1,119 @@
+-- What the engine asks of runs. See the engine's jobs.lua.
+
+local budget = require('budget')
+local cancel = require('cancel')
+local clock = require('clock')
+local events = require('events')
+local jobs = require('jobs')
+local keys = require('keys')
+local metrics = require('metrics')
+local prune = require('prune')
+local quarantine = require('quarantine')
+local runs = require('runs')
+local status = require('status')
+local turn = require('turn')
+
+local hooks = {}
+local now = clock.now
+
+local FOR_A_PERSON = {approval = true, lost = true, deferred = true}
+local COUNTED = {approval = true, lost = true, deferred = true, sleep = true, order = true}
+-- After so many tries, a job's note says why its run is not moving.
+local TURN_FAILURES, PASSES = 2, 8
+
+function hooks.admit(job)
+  local run = runs.of(job)
+  if not run then return job.kind == 'notice' or jobs.move(job, 'idle') end
+  quarantine.check(run)
+  if job.kind == 'turn' then return turn.admit(run, job) end
+  if run.quarantined then return jobs.move(job, 'held', 'paused') end
+  return job.needs_approval or not job.delegates or budget.reserve(run, job)
+end
+
+function hooks.brief(job, grant, blobs)
+  local run = runs.of(job)
+  if not run then return end
+  grant.trace_context = run.trace_context
+  if job.wants_context then blobs.context = keys.run(run.root or run.id):get('context') end
+  if job.kind == 'turn' then turn.brief(run, job, grant, blobs) end
+end
+
+local function announce_wait(run, job)
+  local event = {type = 'call_waiting', call_id = job.id, name = job.name, why = job.why}
+  if (job.why == 'approval' or job.why == 'lost') and job.question > 1 then
+    event.call_id = job.id .. '~' .. job.question
+  end
+  for listener in runs.upwards(run) do
+    events.emit(listener, event)
+    if not FOR_A_PERSON[job.why] then return end
+    event.sub_agent, event.sub_run = run.agent, run.id
+  end
+end
+
+local function call_moved(run, round, job, was)
+  if was == 'idle' then events.emit(run, {type = 'call_queued', call_id = job.id, name = job.name}) end
+  status.count(job, round, job.state == 'running' and 'running' or COUNTED[job.why] and job.why or nil)
+  if job.state == 'running' and not job.needs_approval then
+    events.emit(run, {
+      type = 'call_started', call_id = job.id, name = job.name, worker = job.worker, attempt = job.attempt,
+    })
+  elseif job.state == 'waiting' then
+    announce_wait(run, job)
+  elseif job.state == 'done' then
+    events.emit(run, {type = 'call_ended', call_id = job.id, name = job.name, failure = job.failure})
+    if not job.failure then
+      round.latest = round.latest or {}
+      round.latest[job.name] = math.max(round.latest[job.name] or 0, job.index)
+    end
+    if job.started then
+      metrics.observe('tool_seconds', job.name, now - job.started)
+      metrics.count('calls|' .. (job.failure or 'ok') .. '|' .. job.name, 1)
+    end
+  end
+end
+
+local function note_progress(run, round, job, was)
+  local keeps_failing = job.kind == 'turn' and (job.failures or 0) >= TURN_FAILURES
+  if keeps_failing or (job.passes or 0) >= PASSES then
+    if job.note and not (round.counts or {}).running then run.stuck = job.name .. ': ' .. job.note end
+  elseif was == 'idle' or (job.state ~= 'held' and job.state ~= 'queued') then
+    round.moved_at, run.stuck = now, nil
+  end
+end
+
+function hooks.moved(job, was)
+  local run, round = runs.of(job), jobs.round(job)
+  if not run then return end
+  status.touch(run)
+  if job.reserved and (was == 'running' or job.state == 'idle') then budget.release(run, job) end
+  if job.state == 'running' then metrics.observe('wait_seconds', job.queue, now - job.sent) end
+  if job.kind == 'turn' then turn.moved(run, job) else call_moved(run, round, job, was) end
+  note_progress(run, round, job, was)
+end
+
+function hooks.recall(job)
+  local child = runs.get(job.child)
+  if not child or runs.has_ended(child) then return false end
+  cancel.run(child, job.recalled.cancelled and 'Its call was cancelled.' or 'Its call timed out.')
+  return true
+end
+
+function hooks.crashed(job, losses)
+  local run = runs.of(job)
+  job.losses = nil
+  jobs.move(job, 'idle')
+  if run then
+    status.pause(run, 'The worker died each of the ' .. losses .. ' times that it took this turn, as it would ' ..
+      'if it ran out of memory. Give workers more, or look for what the turn does to them, then resume.')
+  end
+end
+
+function hooks.rolled_back()
+  quarantine.begin()
+end
+
+function hooks.sweep(args)
+  if args.retention then prune.expired(args.retention) end
+end
+
+return hooks

@@ -1,0 +1,91 @@
+-- Removing ended runs. A family goes out of sight in one step, and its keys follow in slices.
+
+local chores = require('chores')
+local clock = require('clock')
+local db = require('db')
+local indexes = require('indexes')
+local keys = require('keys')
+local rounds = require('rounds')
+local runs = require('runs')
+
+local prune = {stage = 1}
+local BATCH = 100
+
+-- Remove what a list names, from its head, while this step has room. True once it is empty.
+local function drain(list, remove)
+  while list:length() > 0 do
+    for _, id in ipairs(list:range(0, 50)) do
+      if db.is_overfull() or not remove(id) then return false end
+      list:drop(1)
+    end
+  end
+  return true
+end
+
+local function remove_round(id)
+  rounds.delete(id)
+  return true
+end
+
+local function remove_run(id)
+  local run = runs.get(id)
+  if not (drain(keys.children(id), remove_run) and drain(keys.rounds(id), remove_round)) then return false end
+  if run then
+    indexes.leave(run)
+    local spec = run.config.spec
+    keys.spec_users(spec):remove(id)
+    if keys.spec_users(spec):count() == 0 then
+      keys.specs():remove(spec)
+      keys.warming():remove(spec)
+      chores.clear('warming', spec)
+    end
+  end
+  for _, name in ipairs({'run', 'log', 'inbox', 'events'}) do keys[name](id):delete() end
+  return true
+end
+
+function prune.remove(root)
+  root.removed, root.importer = true, nil
+  indexes.leave(root)
+  chores.add('prune', root.id)
+end
+
+-- Also the timer of an import, which has been abandoned if it fires.
+function prune.attend(id)
+  local root = runs.get(id)
+  if root and root.importer then
+    if root.import_lapses > clock.now then return chores.add_at(root.import_lapses, 'prune', id) end
+    root.removed, root.importer = true, nil
+  end
+  if root and root.removed and not remove_run(id) then chores.add('prune', id) end
+end
+
+-- One batch of the top-level runs that ended `args.age` seconds ago or more, past the first
+-- `args.skip`. A run goes with its sub-agents, and only if none of them is live.
+function prune.batch(args)
+  local ended = keys.ended()
+  local ids = redis.call('ZRANGE', ended.name, 0, clock.now - args.age * 1000, 'BYSCORE', 'LIMIT', args.skip, BATCH)
+  local pruned, kept = 0, 0
+  for _, id in ipairs(ids) do
+    local run = runs.visible(id)
+    if not run then
+      ended:remove(id)
+    elseif runs.has_ended(run) and (args.status or run.status) == run.status and keys.live(id):count() == 0 then
+      prune.remove(run)
+      pruned = pruned + 1
+    else
+      kept = kept + 1
+    end
+  end
+  return {seen = #ids, pruned = pruned, kept = kept}
+end
+
+-- For `retention=`.
+function prune.expired(age)
+  local kept = keys.meta():doc('retention') or {skip = 0}
+  local batch = prune.batch({age = age, skip = kept.skip})
+  local skip = batch.seen > 0 and kept.skip + batch.kept or 0
+  if skip ~= kept.skip then keys.meta():put('retention', {skip = skip}) end
+end
+
+return prune

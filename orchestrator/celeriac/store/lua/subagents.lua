@@ -1,0 +1,71 @@
+-- A sub-agent is a run that does the work of a call. The call waits for it, and keeps its limits
+-- and its timeout meanwhile.
+
+local budget = require('budget')
+local claims = require('claims')
+local db = require('db')
+local jobs = require('jobs')
+local keys = require('keys')
+local limits = require('limits')
+local runs = require('runs')
+local start = require('start')
+local status = require('status')
+
+local subagents = {}
+local MAX_DEPTH = 8
+
+-- The call in the parent run that waits for this one.
+function subagents.caller(run)
+  local job = run.call and jobs.get(run.call)
+  return job and job.why == 'agent' and job.child == run.id and job or nil
+end
+
+-- One step starts the child and parks the call. The call's id names the child.
+function subagents.start(args)
+  local job = claims.job(args.claim)
+  local parent = job and runs.of(job)
+  if not parent then
+    claims.release(args.claim.token)
+    return
+  end
+  if (parent.depth or 0) >= MAX_DEPTH then return db.refuse('depth', tostring(MAX_DEPTH)) end
+  local id = job.child and job.id .. '.' .. job.attempt or job.id
+  if runs.get(id) then return db.refuse('exists', id) end
+  local due = job.due
+  claims.release(args.claim.token)
+  job.child = id
+  jobs.wait(job, 'agent')
+  limits.take(job)
+  if due then jobs.wake_at(job, due) end
+  local run = args.run
+  run.parent, run.call, run.root, run.depth = parent.id, job.id, parent.root or parent.id, (parent.depth or 0) + 1
+  keys.children(parent.id):push(id)
+  budget.hand_over(start.create(id, args, {root = jobs.round(job).root, parent = job.task}))
+end
+
+local function give_outcome(job, run)
+  if run.status == 'done' then return jobs.finish(job, nil, runs.answer(run)) end
+  if job.recalled then return jobs.recalled(job, not run.config.unsafe) end
+  local text = 'The sub-agent ended as ' .. run.status .. '. ' .. run.reason
+  if run.status == 'failed' then jobs.retry_or_finish(job, 'error', text) else jobs.finish(job, 'error', text) end
+end
+
+-- Pass a sub-agent's status on to its call.
+function subagents.report(run)
+  local job = subagents.caller(run)
+  if not job then return end
+  if runs.has_ended(run) then return give_outcome(job, run) end
+  local round, label = jobs.round(job), nil
+  if run.status == 'paused' then
+    label, round.stall = 'agent_paused', 'Sub-agent ' .. run.id .. ' is paused: ' .. run.reason
+  elseif run.status == 'waiting' then
+    label = run.asks and 'agent_asks' or 'agent_waits'
+  elseif run.asks then
+    label = 'agent_runs_and_asks'
+  end
+  status.count(job, round, label)
+  local parent = runs.of(job)
+  if parent then status.touch(parent) end
+end
+
+return subagents

@@ -1,0 +1,210 @@
+"""The ops of runs. Each is in the file of `lua/` that its name starts with.
+
+One that takes a `request` is refused with `missing` if there is no such run.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from celeriac.claude.request import Memo
+from celeriac.store.schema import RunConfig, RunDoc
+from celeriac_workers.engine.op import op
+from celeriac_workers.engine.ops import ClaimRef, Grant
+
+
+class NewRun(Struct, omit_defaults=True):
+    agent: str
+    prompt: str
+    budget: dict[str, float]
+    config: RunConfig
+    trace_context: dict[str, str] | None = None
+
+
+class Taken(Struct):
+    agent: str
+    context: bytes = b""
+
+
+@op("start.run", new_work=True)
+def start(
+    *,
+    id: str,
+    run: NewRun,
+    round: str,
+    root_task: str | None,
+    parent_task: str | None,
+    spec: bytes,
+    message: bytes,
+    context: bytes | None,
+) -> Taken | None:
+    """Refused with `busy` while a run of that id is being imported or removed."""
+
+
+@op("subagents.start")
+def start_sub_agent(*, claim: ClaimRef, run: NewRun, round: str, spec: bytes, message: bytes) -> None:
+    """Refused with `depth` or `exists`."""
+
+
+@op("start.send")
+def send(*, id: str, request: str, text: str, share: float, blocks: bytes) -> None:
+    """Refused with `full`."""
+
+
+@op("cancel.request")
+def cancel(*, id: str, request: str) -> None: ...
+
+
+@op("resume.request")
+def resume(*, id: str, request: str, budget: dict[str, float]) -> None:
+    """Refused with `ended` or `unpriced`."""
+
+
+@op("approval.decide")
+def decide(
+    *,
+    id: str,
+    request: str,
+    call: str,
+    question: int | None,
+    decision: str,
+    by: str,
+    reason: str | None,
+    output: list[bytes],
+    media: list[bytes],
+) -> None:
+    """Refused with `no_call` or `conflict`."""
+
+
+class State(Struct):
+    now: int
+    still_since: int | None = None
+    """Set if it is `running`, and yet none of its jobs is."""
+    doc: bytes = b""
+    answer: bytes = b""
+
+
+@op("status.read")
+def state(*, id: str, with_answer: bool) -> State:
+    """Refused with `missing`."""
+
+
+@op("status.explain")
+def explain(*, id: str, still_since: int, reason: str | None) -> None: ...
+
+
+class TurnGrant(Grant, kw_only=True):
+    config: RunConfig
+    turn: int
+    memo: Memo
+    waited: int
+    """Since the reply that opened its round."""
+    log_length: int
+    log: list[bytes] = []
+    """From `memo.context_at` on, unless that is a lot."""
+    inbox: list[bytes] = []
+    calls: int | None = None
+    """The size of its round, if the results are not in the log yet."""
+    plan: bytes = b""
+    docs: list[bytes] = []
+    outputs: list[bytes] = []
+    """Of those calls, unless they are many or large."""
+
+
+@op("claim.take")
+def claim_turn(*, job: str, token: str, worker: str, task: str) -> TurnGrant | None: ...
+
+
+class Report(Struct, omit_defaults=True):
+    """A turn's usage so far, and the text that no earlier report carried."""
+
+    serial: int
+    usage: dict[str, float]
+    text: str = ""
+
+
+@op("turn.configure")
+def configure(*, claim: ClaimRef, model: str, params: str) -> None: ...
+
+
+@op("turn.append")
+def append(*, claim: ClaimRef, at: int, inbox: int, message: bytes) -> None: ...
+
+
+@op("turn.stream")
+def stream(*, claim: ClaimRef, report: Report) -> None: ...
+
+
+@op("turn.commit")
+def commit(
+    *,
+    claim: ClaimRef,
+    report: Report,
+    round: str,
+    calls: int,
+    memo: Memo,
+    stop_reason: str | None,
+    messages: list[bytes],
+    plan: bytes | None,
+    answer: bytes | None,
+) -> None: ...
+
+
+@op("turn.stop")
+def stop(*, claim: ClaimRef, status: Literal["paused", "failed"], reason: str) -> None: ...
+
+
+@op("turn.cool_down")
+def cool_down(*, delay: float) -> None: ...
+
+
+@op("turn.progress")
+def progress(*, claim: ClaimRef, message: str) -> None: ...
+
+
+class Pruned(Struct):
+    seen: int
+    pruned: int
+    kept: int
+
+
+@op("prune.batch")
+def prune(*, age: float, status: str | None, skip: int) -> Pruned: ...
+
+
+class Importer(Struct):
+    root: str
+    token: str
+
+
+@op("imports.begin", new_work=True)
+def begin_import(*, importer: Importer, run: RunDoc, spec: bytes, context: bytes | None) -> None:
+    """Refused with `exists` or `busy`. The steps below are then refused with `abandoned`."""
+
+
+@op("imports.add_child", new_work=True)
+def import_child(*, importer: Importer, id: str, run: RunDoc, spec: bytes) -> None:
+    """Refused with `exists`."""
+
+
+@op("imports.add_items", new_work=True)
+def import_items(*, importer: Importer, id: str, key: str, at: int, items: list[bytes]) -> None: ...
+
+
+@op("imports.add_round", new_work=True)
+def import_round(*, importer: Importer, id: str, at: int, round: str, doc: bytes) -> None:
+    """Refused with `round_exists`."""
+
+
+@op("imports.add_fields", new_work=True)
+def import_fields(
+    *, importer: Importer, key: str, round: str, fields: list[str], values: list[bytes]
+) -> None: ...
+
+
+@op("imports.show", new_work=True)
+def show_imported(*, importer: Importer, id: str, ended_at: int | None) -> None: ...
+
+
+@op("imports.revive")
+def revive(*, id: str) -> None: ...

@@ -1,0 +1,192 @@
+"""Starting, finding, reading and steering runs."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from celeriac import events, inputs
+from celeriac.claude.reply import dump
+from celeriac.errors import Conflict, InvalidInput
+from celeriac.store import keys, ops
+from celeriac.store.link import Link
+from celeriac.store.ops import NewRun as NewRun
+from celeriac.store.records import Status
+from celeriac.store.schema import RunDoc, new_id, read_run
+from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.op import Refused
+from celeriac_workers.tools.call import ToolError
+
+_EVENTS_AT_ONCE = 2000
+MESSAGES_AT_ONCE = 2  # Each may hold megabytes of attachments.
+
+
+@dataclass(frozen=True)
+class Start:
+    id: str
+    run: NewRun
+    spec: bytes
+    message: bytes
+    context: bytes = b""
+    root_task: str | None = None
+    parent_task: str | None = None
+
+
+class State(NamedTuple):
+    run: RunDoc
+    answer: bytes
+    still_since: int | None
+    """Since when it has been `running` with none of its jobs running."""
+    now: int
+
+
+class Runs:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def start(self, start: Start) -> None:
+        request = ops.start(
+            id=start.id,
+            run=start.run,
+            round=new_id(),
+            root_task=start.root_task,
+            parent_task=start.parent_task,
+            spec=start.spec,
+            message=start.message,
+            context=start.context or None,
+        )
+        while True:
+            with contextlib.suppress(Refused):
+                return check_same_start(start, await self._link.change(request))
+            await asyncio.sleep(0.05)  # A run of that id is being removed or imported.
+
+    async def start_sub_agent(self, claim: Claim[Any], start: Start) -> None:
+        """The call then waits for it, and its claim is settled."""
+        request = ops.start_sub_agent(
+            claim=claim.ref, run=start.run, round=new_id(), spec=start.spec, message=start.message
+        )
+        try:
+            await self._link.call(request)
+        except Refused as refusal:
+            if refusal.why == "depth":
+                raise ToolError(
+                    f"Sub-agents nest at most {refusal.detail} deep. Do this task yourself."
+                ) from None
+            raise ToolError(f"Another run has the sub-agent's id, {refusal.detail}. Call it again.") from None
+
+    async def state(self, run_id: str, with_answer: bool = False) -> State:
+        found = await self._link.call(ops.state(id=run_id, with_answer=with_answer))
+        run = read_run(found.doc)
+        run.id = run_id
+        return State(run, found.answer, found.still_since, found.now)
+
+    async def get(self, run_id: str) -> RunDoc:
+        return (await self.state(run_id)).run
+
+    async def explain(self, run_id: str, still_since: int, reason: str | None) -> None:
+        """Say why a run is not moving, unless it has moved meanwhile."""
+        await self._link.call(ops.explain(id=run_id, still_since=still_since, reason=reason))
+
+    async def many(self, ids: list[str]) -> list[RunDoc]:
+        """Those that exist."""
+        found = []
+        docs = await self._link.values([("HGET", keys.run(run_id), "run") for run_id in ids])
+        for run_id, doc in zip(ids, docs, strict=True):
+            with contextlib.suppress(msgspec.DecodeError):
+                found.append(read_run(doc))
+                found[-1].id = run_id
+        return found
+
+    async def listing(
+        self, agent: str | None, status: str | None, offset: int, limit: int
+    ) -> tuple[list[RunDoc], int]:
+        """A page of runs, and how many there are in all."""
+        index = keys.index(f"{agent or '*'}:{status or '*'}")
+        total = int(await self._link.value("ZCARD", index))
+        end = min(offset + limit, total)
+        pages = [("ZREVRANGE", index, at, min(at + 1000, end) - 1) for at in range(offset, end, 1000)]
+        return await self.many([found.decode() for found in await self._link.values(pages)]), total
+
+    async def count_by_status(self) -> dict[Status, int]:
+        counts = await self._link.values([("ZCARD", keys.index(f"*:{status}")) for status in Status])
+        return dict(zip(Status, map(int, counts), strict=True))
+
+    async def ids_from(self, prefix: str, limit: int) -> list[str]:
+        found = await self._link.names("ZRANGE", keys.ids(), f"[{prefix}", "+", "BYLEX", "LIMIT", 0, limit)
+        return [run_id for run_id in found if run_id.startswith(prefix)]
+
+    async def children(self, run_id: str, newest: int | None = None) -> list[RunDoc]:
+        key = keys.children(run_id)
+        ids = await (
+            self._link.values([("LRANGE", key, -newest, -1)]) if newest else self._link.items(key, 0)
+        )
+        return await self.many([child.decode() for child in ids])
+
+    async def count_children(self, ids: list[str]) -> list[int]:
+        return list(map(int, await self._link.values([("LLEN", keys.children(run_id)) for run_id in ids])))
+
+    async def context(self, run: RunDoc) -> bytes:
+        return await self._link.value("HGET", keys.run(run.root or run.id), "context")
+
+    async def log(self, run_id: str, first: int = 0, end: int | None = None) -> list[bytes]:
+        return await self._link.items(keys.log(run_id), first, end, MESSAGES_AT_ONCE)
+
+    async def inbox(self, run_id: str) -> list[bytes]:
+        return await self._link.values([("LRANGE", keys.inbox(run_id), 0, -1)])
+
+    async def events(self, run_id: str, after: int) -> list[events.Event]:
+        """The next few."""
+        stored = await self._link.values(
+            [("LRANGE", keys.events(run_id), after, after + _EVENTS_AT_ONCE - 1)]
+        )
+        return [events.read(position, event) for position, event in enumerate(stored, after + 1)]
+
+    async def count_events(self, run_id: str) -> int:
+        return int(await self._link.value("LLEN", keys.events(run_id)))
+
+    @contextlib.contextmanager
+    def notices(self, run_id: str, of_events: bool) -> Iterator[asyncio.Event]:
+        """Set on each new event, or else on each change of status. A notice can be lost with its
+        connection."""
+        notice = asyncio.Event()
+        channel = f"{'events' if of_events else 'status'}:{run_id}"
+        with self._link.connections.channels.listening(channel, lambda _: notice.set()):
+            yield notice
+
+    async def send(self, run_id: str, blocks: list[dict[str, Any]]) -> None:
+        text, share = inputs.text_of(blocks), inputs.share_of_limit(blocks)
+        try:
+            await self._link.change(
+                ops.send(id=run_id, request=new_id(), text=text, share=share, blocks=dump(blocks))
+            )
+        except Refused:
+            raise InvalidInput(
+                f"With those that Claude has yet to read, this message is over {inputs.LIMITS}. "
+                "Send it after the next turn."
+            ) from None
+
+    async def cancel(self, run_id: str) -> None:
+        await self._link.change(ops.cancel(id=run_id, request=new_id()))
+
+    async def prune(self, age: float, status: Status | None) -> int:
+        if status is not None and not status.has_ended:
+            raise InvalidInput(f"Runs that are {status} are live, and are never pruned. Cancel them first.")
+        pruned = kept = 0
+        while (batch := await self._link.change(ops.prune(age=age, status=status, skip=kept))).seen:
+            pruned, kept = pruned + batch.pruned, kept + batch.kept
+        return pruned
+
+
+def check_same_start(start: Start, taken: ops.Taken | None) -> None:
+    """The same id twice starts one run, but must not hand one caller's run to another."""
+    if taken is None:
+        return
+    if taken.agent != start.run.agent:
+        raise Conflict(
+            f"The id {start.id!r} belongs to a run of the agent '{taken.agent}'. Choose another id."
+        )
+    if msgspec.json.decode(taken.context or b"{}") != msgspec.json.decode(start.context or b"{}"):
+        raise Conflict(f"The id {start.id!r} belongs to a run with another context=. Choose another id.")

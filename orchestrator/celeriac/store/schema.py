@@ -1,0 +1,113 @@
+"""The documents of runs, and what runs add to the engine's: the one list of their fields."""
+
+import os
+
+import msgspec
+from msgspec import Struct
+
+from celeriac.claude.request import Memo
+from celeriac.store.records import Decision, RunInfo, Usage
+from celeriac_workers.engine.schema import Job, Round
+
+
+class RunConfig(Struct, omit_defaults=True, kw_only=True, frozen=True):
+    """How a run was set up. Its turns, routing and limits read this, and not the agent's present
+    definition."""
+
+    spec: str
+    """The digest of its system prompt and tools."""
+    model: str | None = None
+    """None for a run from format 1, until its next turn."""
+    params: str = "{}"
+    """Messages API parameters, without secrets. As text, since Lua would change JSON that passed
+    through it."""
+    queue: str
+    """Of its turns."""
+    results_bytes: int
+    unsafe: bool = False
+    """It, or a sub-agent, has a tool that must not be repeated."""
+    notify: str | None = None
+
+
+class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
+    config: RunConfig
+    order: str
+    """Its start, in microseconds."""
+    round: str
+    """Its newest."""
+    call: str | None = None
+    root: str | None = None
+    depth: int = 0
+    """For a sub-agent: the call that started it, the top-level run, and how far below that it is."""
+    trace_context: dict[str, str] | None = None
+    paused: str | None = None
+    stuck: str | None = None
+    cancelling: str | None = None
+    """Why it is paused; why it is running and yet does not move; why it is being cancelled."""
+    reopens: bool = False
+    """It got a message while it was being cancelled."""
+    quarantined: bool = False
+    """None of its calls may start until it is resumed."""
+    rollbacks: int | None = None
+    unread: float = 0
+    """The size of its inbox, as a share of what a prompt may hold."""
+    notices: int = 0
+    dearest: dict[str, float] | None = None
+    """The most that one turn has cost, here or below."""
+    has_line: bool = False
+    """Jobs wait for room in its budget."""
+    importer: str | None = None
+    import_lapses: int | None = None
+    removed: bool = False
+    """With either, it and its sub-agents are out of sight."""
+
+    def info(self) -> RunInfo:
+        return RunInfo(**{name: getattr(self, name) for name in RunInfo.__struct_fields__})
+
+
+class RoundDoc(Round, omit_defaults=True, kw_only=True):
+    memo: Memo | None = None
+    """None while it is a draft."""
+    reply_at: int = 0
+    """Where in the log the reply is that opened it."""
+    ungathered: bool = False
+    """Its results are not in the log yet."""
+    latest: dict[str, int] = {}
+    """For each tool, its last call that succeeded."""
+    counts: dict[str, int] = {}
+    """Its calls, by `JobDoc.counted`."""
+    stall: str | None = None
+    """Why the sub-agent that paused last did so."""
+    moved_at: int | None = None
+    resumed: int | None = None
+    revived: int | None = None
+    """How far `resume.lua` has come."""
+
+
+class DecisionDoc(Decision, frozen=True, omit_defaults=True):
+    """Lua cannot tell a null from a value."""
+
+
+class JobDoc(Job, omit_defaults=True, kw_only=True):
+    """A call, a turn or a notice."""
+
+    counted: str | None = None
+    """What it means for its run's status. See `status.lua`."""
+    reserved: bool = False
+    """It holds a turn of the budget."""
+    progress: str | None = None
+    child: str | None = None
+    decisions: list[DecisionDoc] = []
+    usage: Usage | None = None
+    serial: int | None = None
+    reported: dict[str, float] | None = None
+    """Of a turn's present attempt: how many reports it has made, and its usage so far."""
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+read_job = msgspec.json.Decoder(JobDoc).decode
+read_round = msgspec.json.Decoder(RoundDoc).decode
+read_run = msgspec.json.Decoder(RunDoc).decode

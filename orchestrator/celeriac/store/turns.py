@@ -1,0 +1,80 @@
+"""A turn's reads and writes. Each write carries the turn's claim."""
+
+import asyncio
+from typing import Any, Literal
+
+from celeriac.claude.request import Memo
+from celeriac.store import keys, ops
+from celeriac.store.link import Link
+from celeriac.store.ops import Report as Report
+from celeriac.store.ops import TurnGrant as TurnGrant
+from celeriac.store.spec import Spec, read_spec
+from celeriac_workers.engine.claims import Claim, ClaimOp
+
+TurnClaim = Claim[TurnGrant]
+CLAIM_OP: ClaimOp = ops.claim_turn
+_SPECS_KEPT = 100
+
+
+class Turns:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._specs: dict[str, Spec] = {}
+
+    async def spec(self, digest: str) -> Spec:
+        if digest not in self._specs:
+            spec = read_spec(await self._link.value("HGET", keys.specs(), digest))
+            if len(self._specs) >= _SPECS_KEPT:
+                del self._specs[next(iter(self._specs))]
+            self._specs[digest] = spec
+        return self._specs[digest]
+
+    def configure(self, claim: TurnClaim, model: str, params: str) -> None:
+        self._link.client.send(ops.configure(claim=claim.ref, model=model, params=params))
+
+    def append(self, claim: TurnClaim, message: bytes) -> asyncio.Future[None]:
+        """Store the user message that holds the round's results and the inbox."""
+        grant = claim.grant
+        return self._link.client.call(
+            ops.append(claim=claim.ref, at=grant.log_length, inbox=len(grant.inbox), message=message)
+        )
+
+    async def stream(self, claim: TurnClaim, report: Report) -> None:
+        await self._link.call(ops.stream(claim=claim.ref, report=report))
+
+    async def commit(
+        self,
+        claim: TurnClaim,
+        report: Report,
+        memo: Memo,
+        stop_reason: str | None,
+        messages: list[bytes],
+        *,
+        round_id: str,
+        calls: int = 0,
+        plan: bytes | None = None,
+        answer: bytes | None = None,
+    ) -> None:
+        """Store the reply. That settles the claim, and lets the calls of `round_id` go out."""
+        await self._link.call(
+            ops.commit(
+                claim=claim.ref,
+                report=report,
+                round=round_id,
+                calls=calls,
+                memo=memo,
+                stop_reason=stop_reason,
+                messages=messages,
+                plan=plan,
+                answer=answer,
+            )
+        )
+
+    async def stop(self, claim: TurnClaim, status: Literal["paused", "failed"], reason: str) -> None:
+        await self._link.call(ops.stop(claim=claim.ref, status=status, reason=reason))
+
+    async def cool_down(self, delay: float) -> None:
+        await self._link.call(ops.cool_down(delay=delay))
+
+    def report_progress(self, claim: Claim[Any], message: str) -> None:
+        self._link.client.send(ops.progress(claim=claim.ref, message=message))

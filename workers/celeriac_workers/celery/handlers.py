@@ -1,0 +1,29 @@
+"""All that this package knows of the layer above it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from celeriac_workers.engine.claims import ClaimOp
+from celeriac_workers.engine.schema import Kind
+from celeriac_workers.engine.script import Script
+from celeriac_workers.loops import BackgroundLoop
+
+
+class Handler(NamedTuple):
+    """Code for a job. `run` takes a claim and gives a verdict: on `loop`, or in a thread if None."""
+
+    run: Callable[..., Any]
+    loop: BackgroundLoop | None
+    claim_op: ClaimOp | None = None
+
+
+@dataclass(frozen=True)
+class Handlers:
+    script: Script
+    find: Callable[[Kind, str], Handler | None]
+    describe: Callable[[list[str]], dict[str, Any]]
+    """Given a starting worker's queues, gets ready, and says what operators should know of it."""
+    wait_until_usable: Callable[[], Awaitable[None]]
+    """A worker takes no job before this returns."""
+    retention: float | None

@@ -1,0 +1,231 @@
+"""A worker process as Redis knows it: its claims and its heartbeat."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from celeriac_workers.engine import ops, pieces
+from celeriac_workers.engine.channels import Channels
+from celeriac_workers.engine.client import OpClient
+from celeriac_workers.engine.op import MOST_BLOBS, Op, OpFailed
+from celeriac_workers.engine.ops import ClaimRef as ClaimRef
+from celeriac_workers.engine.ops import Grant as Grant
+from celeriac_workers.engine.replicas import Replicas
+from celeriac_workers.engine.schema import Member
+from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
+from celeriac_workers.loops import spawn
+from celeriac_workers.telemetry import log_once
+
+G = TypeVar("G", bound=Grant, covariant=True)
+ClaimOp = Callable[..., Op[Any]]
+"""`ops.claim`, or its like whose answer is a subclass of `Grant`."""
+_BEAT_EVERY = 1.0
+_RECONCILE_EVERY = 5
+_SLICE_BYTES = 2_000_000
+
+
+class Claim(Generic[G]):
+    """The right to run a job, until it is settled or taken away."""
+
+    def __init__(self, claimant: "Claimant", ref: ClaimRef, grant: G) -> None:
+        self.claimant, self.ref, self.grant = claimant, ref, grant
+        self.job, self.scope, self.name = ref.job, grant.scope, grant.name
+        self.stopped = False
+        self._on_stop: list[Callable[[], object]] = []
+
+    def stop(self) -> None:
+        """The job was cancelled, timed out or given to another worker."""
+        if not self.stopped:
+            self.stopped = True
+            for callback in self._on_stop:
+                callback()
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """From any thread. The callback may be called twice."""
+        self._on_stop.append(callback)
+        if self.stopped:
+            callback()
+
+    def wait_stopped(self, timeout: float | None) -> bool:
+        event = threading.Event()
+        self.on_stop(event.set)
+        try:
+            return event.wait(timeout)
+        finally:
+            self._on_stop.remove(event.set)
+
+
+class Claimant:
+    """Lives on the engine loop. `about` is shown to operators: what this process serves."""
+
+    def __init__(
+        self, client: OpClient, channels: Channels, worker: str | None, about: dict[str, Any]
+    ) -> None:
+        self.id = os.urandom(6).hex()
+        self.worker = worker or f"{socket.gethostname()}:{os.getpid()}"
+        self._about = msgspec.json.encode({"worker": self.worker, **about})
+        self._client, self._channels = client, channels
+        self._heart = client.another()  # So that no large batch can hold a heartbeat up.
+        self._replicas = Replicas(client)
+        self._uploading = asyncio.Lock()
+        self._serial = 0
+        # A token is listed from before its claim is asked for until Redis has its verdict, so
+        # reconciling cannot take it for forgotten.
+        self._tokens: dict[str, str] = {}
+        self._claims: dict[str, Claim[Any]] = {}
+        self._beating = spawn(self._beat())
+
+    def claim(
+        self, job: str, task_id: str, then: Callable[[Claim[Any] | None], object], op: ClaimOp | None = None
+    ) -> None:
+        """`then` gets None if the job is not there to take: the message was late or doubled."""
+        self._serial += 1
+        ref = ClaimRef(job, f"{self.id}:{self._serial}")
+        self._tokens[ref.token] = ""
+        request = (op or ops.claim)(job=job, token=ref.token, worker=self.worker, task=task_id)
+        self._client.send(request, partial(self._on_grant, ref, then))
+
+    def decline(self, job: str) -> None:
+        """This process has no code for the job."""
+        self._client.send(ops.decline(job=job))
+
+    def revoke(self, job: str) -> None:
+        self._client.send(ops.revoke(job=job))
+
+    def open_round(
+        self, claim: Claim[Any], round_id: str, body: Member, members: list[tuple[Member, bytes]], early: bool
+    ) -> None:
+        """Open a round as the claim's draft, or add to it. In slices, each of which fits a step."""
+        first = size = 0
+        for at, (_, given) in enumerate(members, 1):
+            size += len(given)
+            if at == len(members) or at - first == MOST_BLOBS or size > _SLICE_BYTES:
+                rules, inputs = map(list, zip(*members[first:at], strict=True))
+                self._client.send(
+                    ops.open_round(
+                        claim=claim.ref, round=round_id, body=body, members=rules, inputs=inputs, early=early
+                    )
+                )
+                first, size = at, 0
+
+    def settle(self, claim: Claim[Any], verdict: Verdict, then: Callable[[], object] | None = None) -> None:
+        """The verdict is kept, and sent again, until Redis has it. `then` is called once it has."""
+        if type(verdict) is Returned and max(len(verdict.output), len(verdict.media)) > pieces.FIRST:
+            spawn(self._upload(claim, verdict, then))
+        else:
+            self._send_verdict(claim, verdict, then)
+
+    async def settled(self) -> None:
+        """Wait until Redis has every verdict that was handed in."""
+        async with self._uploading:
+            await self._client.call(ops.ping())
+
+    async def close(self) -> None:
+        """Hand back whatever is still claimed. Without this, the rescuer does it a moment later."""
+        self._beating.cancel()
+        for claim in list(self._claims.values()):
+            claim.stop()
+        await self._replicas.close()
+        await self._heart.close()
+        await self._client.call(ops.retire(claimant=self.id), patient=False)
+
+    def _on_grant(
+        self, ref: ClaimRef, then: Callable[[Claim[Any] | None], object], grant: Grant | BaseException | None
+    ) -> None:
+        if not isinstance(grant, Grant):
+            if isinstance(grant, OpFailed):
+                log_once(str(grant))
+            del self._tokens[ref.token]
+            then(None)
+            return
+        self._tokens[ref.token] = ref.job
+        claim = self._claims[ref.token] = Claim(self, ref, grant)
+        if grant.safe or self._replicas.none:
+            then(claim)
+        else:
+            spawn(self._await_replicas(claim, then))
+
+    async def _await_replicas(self, claim: Claim[Any], then: Callable[[Claim[Any]], object]) -> None:
+        if not await self._replicas.have(claim.ref):
+            claim.stop()
+        then(claim)
+
+    async def _upload(self, claim: Claim[Any], verdict: Returned, then: Callable[[], object] | None) -> None:
+        """One piece at a time in the whole process, so other ops never wait behind more than that."""
+        final: Verdict = verdict
+        values: dict[Literal["out", "media"], bytes] = {"out": verdict.output, "media": verdict.media}
+        async with self._uploading:
+            try:
+                for name, value in values.items():
+                    for number, piece in enumerate(pieces.cut(value)[1:], 1):
+                        await self._client.call(
+                            ops.store_piece(claim=claim.ref, value=name, number=number, piece=piece)
+                        )
+            except OpFailed as error:
+                final = _not_stored(error)
+            self._send_verdict(claim, final, then)
+
+    def _send_verdict(self, claim: Claim[Any], verdict: Verdict, then: Callable[[], object] | None) -> None:
+        token = claim.ref.token
+
+        def on_answer(answer: object) -> None:
+            if isinstance(answer, OpFailed):
+                log_once(str(answer))
+                if type(verdict) is Returned:
+                    return self._send_verdict(claim, _not_stored(answer), then)
+            del self._tokens[token]
+            if then:
+                then()
+
+        self._tokens[token] = ""
+        self._claims.pop(token, None)
+        if op := verdict.op(token):
+            self._client.send(op, on_answer)
+        else:
+            on_answer(None)
+
+    def _stop_claim(self, token: bytes | None) -> None:
+        if token:
+            # The notice can overtake the answer to the claim; the second look catches that.
+            for delay in (0, 0.2):
+                asyncio.get_running_loop().call_later(delay, self._stop_if_held, token.decode())
+
+    def _stop_if_held(self, token: str) -> None:
+        if claim := self._claims.get(token):
+            claim.stop()
+
+    async def _beat(self) -> None:
+        connections = 0
+        with self._channels.listening(f"claimant:{self.id}", self._stop_claim):
+            for count in itertools.count():
+                before, connections = (
+                    connections,
+                    self._client.connections_made + self._heart.connections_made,
+                )
+                beat = partial(ops.beat, claimant=self.id, cannot_subscribe=self._channels.refused)
+                if before != connections or count % _RECONCILE_EVERY == 0:
+                    beat = partial(beat, about=self._about, tokens=self._tokens, serial=self._serial)
+                try:
+                    answer = await self._heart.call(beat())
+                except OpFailed as error:
+                    log_once(str(error))
+                    answer = ops.Beat()
+                for token in answer.stale:
+                    self._stop_if_held(token)
+                if answer.must_subscribe:
+                    self._channels.reconnect()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._replicas.count_again(), _BEAT_EVERY)
+                await asyncio.sleep(_BEAT_EVERY)
+
+
+def _not_stored(error: OpFailed) -> Failed:
+    return Failed(f"The tool did run, but its result cannot be stored. {error}.", "UnusableResult")

@@ -1,0 +1,49 @@
+-- A list within a transaction. It grows at its end and shrinks from its start. Positions count from 0.
+
+local db = require('db')
+
+local List = {type = 'list'}
+List.__index = List
+
+local function open(name)
+  return db.track(setmetatable({name = name, added = {}, dropped = 0}, List))
+end
+
+local function stored_length(self)
+  self.stored, self.read = self.stored or redis.call('LLEN', self.name), true
+  return self.stored
+end
+
+function List:length()
+  return stored_length(self) + #self.added - self.dropped
+end
+
+-- Up to `count` items from position `from`; all the rest if there is no count.
+function List:range(from, count)
+  local stored, first = stored_length(self), from + self.dropped
+  local last = math.min(first + (count or math.huge), stored + #self.added) - 1
+  local items = first < stored and first <= last and redis.call('LRANGE', self.name, first, last) or {}
+  for i = math.max(first, stored), last do items[#items + 1] = self.added[i - stored + 1] end
+  for _, item in ipairs(items) do db.spend(0, #item) end
+  return items
+end
+
+function List:push(item)
+  self.added[#self.added + 1] = item .. ''
+  db.spend(0, #item)
+end
+
+function List:drop(count)
+  self.dropped = self.dropped + math.min(count, self:length())
+end
+
+function List:delete()
+  self.deleted, self.stored, self.added, self.dropped = true, 0, {}, 0
+end
+
+function List:list_writes(writes)
+  if self.added[1] then writes[#writes + 1] = {'RPUSH', self.name, self.added} end
+  if self.dropped > 0 then writes[#writes + 1] = {'LTRIM', self.name, {self.dropped, -1}} end
+end
+
+return {open = open}

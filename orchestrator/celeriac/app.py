@@ -28,6 +28,7 @@ from celeriac.store.records import read_status
 from celeriac.store.run_store import RunStore, read_export
 from celeriac.store.schema import RunDoc
 from celeriac.store.script import SCRIPT
+from celeriac.store.turns import TurnGrant
 from celeriac.turn.gather import DEFAULT_RESULTS_BYTES
 from celeriac.turn.turn import Setup
 from celeriac_workers.celery import lifecycle
@@ -36,6 +37,7 @@ from celeriac_workers.celery.handlers import Handlers
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
 from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
+from celeriac_workers.engine.schema import Kind
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.telemetry import log
 from celeriac_workers.tools.options import ToolOptions, check_name
@@ -84,7 +86,13 @@ class Celeriac:
         self._local_url: str | None = None
         registry = self.registry = Registry(lambda: self.binding, celery, client or default_client)
         handlers = Handlers(
-            SCRIPT, registry.find_handler, registry.describe_worker, registry.wait_until_usable, age
+            SCRIPT,
+            {Kind.TURN: TurnGrant},
+            registry.job_names,
+            registry.find_handler,
+            registry.describe_worker,
+            registry.wait_until_usable,
+            age,
         )
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
         self.celery = self.binding.celery

@@ -14,7 +14,6 @@ from celeriac.claude.client import Claude, ClientFactory, has_credentials
 from celeriac.claude.output import OutputType
 from celeriac.errors import DefinitionError
 from celeriac.runs.run import Run
-from celeriac.store import turns
 from celeriac.store.run_store import RunStore
 from celeriac.turn.plan import BATCH_TOOL
 from celeriac.turn.turn import take_turn
@@ -109,6 +108,10 @@ class Registry:
     def queue_for(self, rules: Rules) -> str:
         return self.binding().turn_queue if rules.with_turns else self.binding().queue(rules.member.queue)
 
+    def job_names(self) -> list[tuple[Kind, str]]:
+        calls = [(Kind.CALL, name) for name in list(self.toolbox.tools)]
+        return [*calls, *((Kind.TURN, name) for name in list(self.agents)), (Kind.NOTICE, notify.NAME)]
+
     def find_handler(self, kind: Kind, name: str) -> Handler | None:
         if kind is Kind.TURN:
             if name not in self.agents:
@@ -116,7 +119,7 @@ class Registry:
             turn = partial(
                 take_turn, self.agents[name].definition.setup, self.claude.get(), self.store().patient
             )
-            return Handler(turn, engine_loop, turns.CLAIM_OP)
+            return Handler(turn, engine_loop)
         if name == notify.NAME:
             return Handler(partial(notify.notify, self._attached_celery or self.binding().celery), None)
         tool = self.toolbox.find(name)

@@ -24,11 +24,16 @@ def die_at(point):
         nonlocal count
         if ops[0].name.startswith(UPKEEP):
             return await real(self, connection, ops)
-        count += 1
-        note(f"{point} wrote {ops[0].name}")
-        check(f"before-{count}")
+        # A fetch writes only if it finds something, so a crash just before it is one after the last write.
+        is_fetch = ops[0].name == "fetch.take"
+        if not is_fetch:
+            check(f"before-{count + 1}")
         answers = await real(self, connection, ops)
-        check(f"after-{count}")
+        if not is_fetch or answers[0].taken:
+            count += 1
+            note(f"{point} wrote {ops[0].name}")
+            check(f"before-{count}")
+            check(f"after-{count}")
         return answers
 
     def check(reached):

@@ -1,5 +1,6 @@
 """Log records that name their run and call, and OpenTelemetry spans where the program uses it."""
 
+import asyncio
 import contextlib
 import contextvars
 import logging
@@ -35,6 +36,11 @@ def log_once(message: str) -> None:
     if message not in _last_logged or now - _last_logged[message] > 60:
         _last_logged[message] = now
         log.error("%s", message)
+
+
+def log_if_failed(future: "asyncio.Future[Any]") -> None:
+    if not future.cancelled() and future.exception():
+        log_once(str(future.exception()))
 
 
 def log_failure(subject: str, error: BaseException) -> None:

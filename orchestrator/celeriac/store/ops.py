@@ -111,10 +111,6 @@ class TurnGrant(Grant, kw_only=True):
     """Of those calls, unless they are many or large."""
 
 
-@op("claim.take")
-def claim_turn(*, job: str, token: str, worker: str, task: str) -> TurnGrant | None: ...
-
-
 class Report(Struct, omit_defaults=True):
     """A turn's usage so far, and the text that no earlier report carried."""
 
@@ -142,6 +138,7 @@ def commit(
     report: Report,
     round: str,
     calls: int,
+    log_length: int,
     memo: Memo,
     stop_reason: str | None,
     messages: list[bytes],

@@ -9,10 +9,9 @@ from celeriac.store.link import Link
 from celeriac.store.ops import Report as Report
 from celeriac.store.ops import TurnGrant as TurnGrant
 from celeriac.store.spec import Spec, read_spec
-from celeriac_workers.engine.claims import Claim, ClaimOp
+from celeriac_workers.engine.claims import Claim
 
 TurnClaim = Claim[TurnGrant]
-CLAIM_OP: ClaimOp = ops.claim_turn
 _SPECS_KEPT = 100
 
 
@@ -54,6 +53,7 @@ class Turns:
         calls: int = 0,
         plan: bytes | None = None,
         answer: bytes | None = None,
+        log_length: int,
     ) -> None:
         """Store the reply. That settles the claim, and lets the calls of `round_id` go out."""
         await self._link.call(
@@ -67,6 +67,7 @@ class Turns:
                 messages=messages,
                 plan=plan,
                 answer=answer,
+                log_length=log_length,
             )
         )
 

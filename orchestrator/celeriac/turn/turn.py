@@ -44,6 +44,7 @@ from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import cancelled_on_stop
 from celeriac_workers.tools.tool import Rules, Tool
 
+_STORE_WITHIN = 0.025
 _CACHE_LIFETIME = 240_000  # Five minutes, less a margin.
 
 
@@ -89,6 +90,7 @@ class _Turn(contextlib.ExitStack):
         self._reply = Reply()
         self._relay = Relay(store, claim, self._reply, price_of(self._model, setup.prices), self._start_early)
         self._draft: Draft | None = None
+        self._unstored: bytes | None = None
 
     async def load(self) -> None:
         """Bring the log up to date with the round's results and any messages sent meanwhile."""
@@ -105,9 +107,13 @@ class _Turn(contextlib.ExitStack):
             blocks += msgspec.json.decode(sent)
         if blocks:
             self._messages.append(user_message(blocks))
-            stored = store.turns.append(claim, self._messages[-1])
-            if grant.inbox:  # Results alone would come out the same on another attempt.
-                await stored
+            if grant.inbox:
+                await store.turns.append(claim, self._messages[-1])
+            else:  # Results alone would come out the same on another attempt, so they can wait for the reply.
+                self._unstored = self._messages[-1]
+                self.callback(
+                    asyncio.get_running_loop().call_later(_STORE_WITHIN, self._store_message).cancel
+                )
         if self._spec.slow or (grant.calls and grant.waited > _CACHE_LIFETIME):
             self._memo = replace(self._memo, slow=True)
 
@@ -151,6 +157,7 @@ class _Turn(contextlib.ExitStack):
                 memo = replace(memo, corrections=self._memo.corrections + 1)
                 correction = f"That answer is not valid: {error}. Give it again, corrected."
                 said.append(user_message([{"type": "text", "text": correction}]))
+        self._store_message()
         await self._store.turns.commit(
             self._claim,
             self._relay.report(),
@@ -161,8 +168,14 @@ class _Turn(contextlib.ExitStack):
             calls=len(planner.members),
             plan=plan,
             answer=answer,
+            log_length=self._memo.context_at + len(self._messages),
         )
         return Settled()
+
+    def _store_message(self) -> None:
+        if self._unstored:
+            self._store.turns.append(self._claim, self._unstored).add_done_callback(telemetry.log_if_failed)
+        self._unstored = None
 
     def _send(self, members: Iterable[tuple[Member, bytes]], early: bool = False) -> str:
         """Open the next round with these calls. Unless they are `early`, they go out once the reply is

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from celery.utils.nodenames import anon_nodename
@@ -24,8 +24,6 @@ class RedisBroker:
     def __init__(self, app_name: str, canvas: Canvas, queues: RedisQueues) -> None:
         self._prefix, self._canvas, self._queues = f"{app_name}.", canvas, queues
         self._origin = anon_nodename()
-        self.offer: Callable[[str, bytes], bool] = lambda queue, message: False
-        """Set by this process's pool, which takes a turn or a lone call with no trip through Redis."""
         self._last: asyncio.Future[Any] | None = None
 
     def publish(self, due: list[Due]) -> None:
@@ -33,10 +31,9 @@ class RedisBroker:
         for one_round in due:
             for signature in self._canvas.signatures(one_round):
                 by_queue[signature["options"]["queue"]].append(messages.task_message(signature, self._origin))
-        is_lone = len(due) == len(due[0].jobs) == 1 and due[0].jobs[0].index <= 0
         for queue, encoded in by_queue.items():
             # Another queue is on an attached app's broker, which its workers' rescuer can reach.
-            if queue.startswith(self._prefix) and not (is_lone and self.offer(queue, encoded[0])):
+            if queue.startswith(self._prefix):
                 self._last = self._queues.push(queue, encoded)
 
     async def flush(self) -> None:

@@ -19,6 +19,7 @@ from celeriac_workers.engine.schema import Due, DueJob, Kind, Member, job_id
 
 NO_TIME_LIMIT = 30 * 24 * 3600
 """Celery has no way to lift a global limit for one message, so turns ask for a month."""
+_BODIES_KEPT = 2000
 _GRACE = 0.1  # Our own timer should fire first; Celery's limit then stops the code.
 _TO_UNWIND = 0.5  # Between the exception of the soft limit and the kill of the hard one.
 
@@ -99,8 +100,7 @@ class Canvas:
     def __init__(self, app_name: str, backend: RoundBackend) -> None:
         self.backend = backend
         self.task_names = {kind: task_name(app_name, kind) for kind in Kind}
-        self.carried: dict[str, dict[str, Any]] = {}
-        """By task id: the body of each member whose outcome is on its way to Redis."""
+        self._carried: dict[str | None, dict[str, Any]] = {}
         self._drafts: dict[str, Draft] = {}
 
     @contextlib.contextmanager
@@ -111,6 +111,12 @@ class Canvas:
         finally:
             del self._drafts[round_id]
 
+    def carry(self, body: dict[str, Any]) -> None:
+        """Keep a member's body in hand, in case its outcome is the last. Often another process's is."""
+        self._carried[body["kwargs"].get("job")] = body
+        if len(self._carried) > _BODIES_KEPT:
+            del self._carried[next(iter(self._carried))]
+
     def signatures(self, due: Due) -> Iterator[dict[str, Any]]:
         """The tasks to publish now."""
         body_id, draft = job_id(due.round, None), self._drafts.get(due.round)
@@ -119,8 +125,7 @@ class Canvas:
             name = job_id(due.round, job.index)
             signature: Any
             if job.index < 0:
-                carried = self.carried.get(job.parent)
-                signature = carried if carried and carried["kwargs"].get("job") == name else body
+                signature = self._carried.pop(name, body)
             elif not (signature := draft and draft.in_hand.pop(name, None)):
                 signature = _sign(self.task_names[job.kind], name, job.name, job.queue)
                 signature.freeze(group_id=due.round, chord=body if job.kind is Kind.CALL else None)

@@ -42,8 +42,3 @@ def on_revoke(callback: Callable[[set[str]], None]) -> None:
         return stock(state, task_ids, *args, **kwargs)
 
     control._revoke = revoke
-
-
-def deliver(consumer: Any, queue: str, message: dict[str, Any]) -> None:
-    """Hand a raw message to a worker's consumer, as if its transport had fetched it."""
-    consumer.connection.transport._deliver(message, queue)

@@ -52,23 +52,12 @@ class Connections:
         return self._joining
 
     def settle(
-        self,
-        claim: Claim[Any],
-        verdict: Verdict,
-        task_id: str,
-        body: Any,
-        then: Callable[[], object] | None = None,
+        self, claim: Claim[Any], verdict: Verdict, body: Any, then: Callable[[], object] | None = None
     ) -> None:
         """If this outcome completes its round, `body` is sent."""
-
-        def on_stored() -> None:
-            self.canvas.carried.pop(task_id, None)
-            if then:
-                then()
-
         if body:
-            self.canvas.carried[task_id] = body
-        claim.claimant.settle(claim, verdict, on_stored)
+            self.canvas.carry(body)
+        claim.claimant.settle(claim, verdict, then)
 
     async def close(self) -> None:
         if self._joining and self._rescuer:
@@ -84,4 +73,6 @@ class Connections:
     async def _join(self) -> Claimant:
         await self.handlers.wait_until_usable()
         self._rescuer = spawn(rescue_forever(self.client, self.broker.depth, self.handlers.retention))
-        return Claimant(self.client, self.channels, self._profile.name, self._profile.about)
+        return Claimant(
+            self.client, self.channels, self._profile.name, self._profile.about, self.handlers.grant_types
+        )

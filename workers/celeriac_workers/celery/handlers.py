@@ -1,10 +1,10 @@
 """All that this package knows of the layer above it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from celeriac_workers.engine.claims import ClaimOp
+from celeriac_workers.engine.claims import Grant
 from celeriac_workers.engine.schema import Kind
 from celeriac_workers.engine.script import Script
 from celeriac_workers.loops import BackgroundLoop
@@ -15,12 +15,14 @@ class Handler(NamedTuple):
 
     run: Callable[..., Any]
     loop: BackgroundLoop | None
-    claim_op: ClaimOp | None = None
 
 
 @dataclass(frozen=True)
 class Handlers:
     script: Script
+    grant_types: Mapping[Kind, type[Grant]]
+    names: Callable[[], list[tuple[Kind, str]]]
+    """The jobs that `find` has code for."""
     find: Callable[[Kind, str], Handler | None]
     describe: Callable[[list[str]], dict[str, Any]]
     """Given a starting worker's queues, gets ready, and says what operators should know of it."""

@@ -20,22 +20,29 @@ def envelope(body: Any, headers: dict[str, Any], exchange: str, routing_key: str
     properties["delivery_tag"] = next(_tags.get())
     return _encode(
         {
+            "headers": headers,  # First, with the id first in it: `fetch.lua` reads no further.
             "body": _encode(body).decode(),
             "content-encoding": "utf-8",
             "content-type": "application/json",
-            "headers": headers,
             "properties": {"priority": 0, "body_encoding": "utf-8", **properties},
         }
     )
 
 
 def task_message(signature: Any, origin: str) -> bytes:
+    headers, embedded = task_parts(signature, origin)
+    body, queue = [(), signature["kwargs"], embedded], signature["options"]["queue"]
+    return envelope(body, headers, "", queue, correlation_id=headers["id"], reply_to="", delivery_mode=2)
+
+
+def task_parts(signature: Any, origin: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its headers, and the canvas that it carries."""
     options = signature["options"]
     task_id = options["task_id"]
     headers = {
-        "lang": "py",
-        "task": signature["task"],
         "id": task_id,
+        "task": signature["task"],
+        "lang": "py",
         "shadow": options["shadow"],
         "eta": None,
         "expires": None,
@@ -53,6 +60,4 @@ def task_message(signature: Any, origin: str) -> bytes:
         "stamped_headers": None,
         "stamps": {},
     }
-    embedded = {"callbacks": None, "errbacks": None, "chain": None, "chord": options.get("chord")}
-    body = [(), signature["kwargs"], embedded]
-    return envelope(body, headers, "", options["queue"], correlation_id=task_id, reply_to="", delivery_mode=2)
+    return headers, {"callbacks": None, "errbacks": None, "chain": None, "chord": options.get("chord")}

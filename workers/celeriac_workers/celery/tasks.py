@@ -54,7 +54,7 @@ class Attempt:
 
         async def settle() -> None:
             stored = asyncio.Event()
-            self.connections.settle(self.claim, verdict, self.id, body, stored.set)
+            self.connections.settle(self.claim, verdict, body, stored.set)
             await stored.wait()
 
         engine_loop.wait(settle())
@@ -112,7 +112,7 @@ class JobTask(Task):
             joining.result().decline(job)
             return None
         answer: asyncio.Future[Claim[Any] | None] = asyncio.get_running_loop().create_future()
-        joining.result().claim(job, task_id, partial(_hand_over, answer), handler.claim_op)
+        joining.result().claim(job, task_id, partial(_hand_over, answer))
         claim = await answer
         return Attempt(connections, handler, claim, task_id) if claim else None
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
@@ -15,18 +15,16 @@ import msgspec
 from celeriac_workers.engine import ops, pieces
 from celeriac_workers.engine.channels import Channels
 from celeriac_workers.engine.client import OpClient
-from celeriac_workers.engine.op import MOST_BLOBS, Op, OpFailed
+from celeriac_workers.engine.op import MOST_BLOBS, OpFailed, with_blobs
 from celeriac_workers.engine.ops import ClaimRef as ClaimRef
 from celeriac_workers.engine.ops import Grant as Grant
 from celeriac_workers.engine.replicas import Replicas
-from celeriac_workers.engine.schema import Member
+from celeriac_workers.engine.schema import Kind, Member
 from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
 from celeriac_workers.loops import spawn
 from celeriac_workers.telemetry import log_once
 
 G = TypeVar("G", bound=Grant, covariant=True)
-ClaimOp = Callable[..., Op[Any]]
-"""`ops.claim`, or its like whose answer is a subclass of `Grant`."""
 _BEAT_EVERY = 1.0
 _RECONCILE_EVERY = 5
 _SLICE_BYTES = 2_000_000
@@ -67,7 +65,12 @@ class Claimant:
     """Lives on the engine loop. `about` is shown to operators: what this process serves."""
 
     def __init__(
-        self, client: OpClient, channels: Channels, worker: str | None, about: dict[str, Any]
+        self,
+        client: OpClient,
+        channels: Channels,
+        worker: str | None,
+        about: dict[str, Any],
+        grant_types: Mapping[Kind, type[Grant]],
     ) -> None:
         self.id = os.urandom(6).hex()
         self.worker = worker or f"{socket.gethostname()}:{os.getpid()}"
@@ -76,22 +79,67 @@ class Claimant:
         self._heart = client.another()  # So that no large batch can hold a heartbeat up.
         self._replicas = Replicas(client)
         self._uploading = asyncio.Lock()
+        self._decoders = {kind: msgspec.json.Decoder(grant_types.get(kind, Grant)).decode for kind in Kind}
         self._serial = 0
+        self._reserved_from: int | None = None
         # A token is listed from before its claim is asked for until Redis has its verdict, so
         # reconciling cannot take it for forgotten.
         self._tokens: dict[str, str] = {}
         self._claims: dict[str, Claim[Any]] = {}
         self._beating = spawn(self._beat())
 
-    def claim(
-        self, job: str, task_id: str, then: Callable[[Claim[Any] | None], object], op: ClaimOp | None = None
-    ) -> None:
+    def claim(self, job: str, task_id: str, then: Callable[[Claim[Any] | None], object]) -> None:
         """`then` gets None if the job is not there to take: the message was late or doubled."""
+
+        def on_answer(answer: ops.Claimed | BaseException | None) -> None:
+            del self._tokens[token]
+            if isinstance(answer, OpFailed):
+                log_once(str(answer))
+            claim = (
+                self.adopt(token, answer.granted, iter(answer.blobs))
+                if isinstance(answer, ops.Claimed)
+                else None
+            )
+            self.when_safe(claim, then) if claim else then(None)
+
         self._serial += 1
-        ref = ClaimRef(job, f"{self.id}:{self._serial}")
-        self._tokens[ref.token] = ""
-        request = (op or ops.claim)(job=job, token=ref.token, worker=self.worker, task=task_id)
-        self._client.send(request, partial(self._on_grant, ref, then))
+        token = f"{self.id}:{self._serial}"
+        self._tokens[token] = ""
+        self._client.send(ops.claim(job=job, token=token, worker=self.worker, task=task_id), on_answer)
+
+    def reserve_tokens(self, count: int) -> int:
+        """For a step that may use the `count` serials after the one returned, until `release_tokens`."""
+        self._reserved_from, self._serial = self._serial, self._serial + count
+        return self._reserved_from
+
+    def release_tokens(self) -> None:
+        self._reserved_from = None
+
+    def adopt(self, token: str, granted: ops.Granted | None, blobs: Iterator[bytes]) -> Claim[Any] | None:
+        """Take on a token that Redis has given out. With nothing `granted` it holds a message, until
+        `forget`."""
+        self._tokens[token] = ""
+        if granted is None:
+            return None
+        try:
+            grant = with_blobs(self._decoders[granted.kind], granted.grant, granted.blob_names, blobs)
+        except msgspec.ValidationError as error:
+            log_once(f"Job {granted.job} has damaged data in Redis: {error}")
+            self.forget(token)
+            return None
+        self._tokens[token] = granted.job
+        self._claims[token] = Claim(self, ClaimRef(granted.job, token), grant)
+        return self._claims[token]
+
+    def forget(self, token: str) -> None:
+        self._tokens.pop(token, None)
+
+    def when_safe(self, claim: Claim[Any], then: Callable[[Claim[Any]], object]) -> None:
+        """Call `then` once a failover could not make Redis forget that an unsafe job has begun."""
+        if claim.grant.safe or self._replicas.none:
+            then(claim)
+        else:
+            spawn(self._await_replicas(claim, then))
 
     def decline(self, job: str) -> None:
         """This process has no code for the job."""
@@ -136,22 +184,6 @@ class Claimant:
         await self._replicas.close()
         await self._heart.close()
         await self._client.call(ops.retire(claimant=self.id), patient=False)
-
-    def _on_grant(
-        self, ref: ClaimRef, then: Callable[[Claim[Any] | None], object], grant: Grant | BaseException | None
-    ) -> None:
-        if not isinstance(grant, Grant):
-            if isinstance(grant, OpFailed):
-                log_once(str(grant))
-            del self._tokens[ref.token]
-            then(None)
-            return
-        self._tokens[ref.token] = ref.job
-        claim = self._claims[ref.token] = Claim(self, ref, grant)
-        if grant.safe or self._replicas.none:
-            then(claim)
-        else:
-            spawn(self._await_replicas(claim, then))
 
     async def _await_replicas(self, claim: Claim[Any], then: Callable[[Claim[Any]], object]) -> None:
         if not await self._replicas.have(claim.ref):
@@ -212,7 +244,12 @@ class Claimant:
                 )
                 beat = partial(ops.beat, claimant=self.id, cannot_subscribe=self._channels.refused)
                 if before != connections or count % _RECONCILE_EVERY == 0:
-                    beat = partial(beat, about=self._about, tokens=self._tokens, serial=self._serial)
+                    beat = partial(
+                        beat,
+                        about=self._about,
+                        tokens=self._tokens,
+                        serial=self._serial if self._reserved_from is None else self._reserved_from,
+                    )
                 try:
                     answer = await self._heart.call(beat())
                 except OpFailed as error:

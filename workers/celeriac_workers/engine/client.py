@@ -21,7 +21,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from celeriac_workers.engine import keys, ops
 from celeriac_workers.engine.location import OUTAGES, Location, ask
-from celeriac_workers.engine.op import Op, OpFailed, Refused
+from celeriac_workers.engine.op import Op, OpFailed, Refused, with_blobs
 from celeriac_workers.engine.schema import FORMAT, Due
 from celeriac_workers.engine.script import Script
 from celeriac_workers.engine.server import Server
@@ -71,6 +71,8 @@ class OpClient:
         self.prefix = keys.prefix(app_name)
         self.server: Server | None = None
         self.connections_made = 0
+        self.before_batch: Callable[[bool], None] | None = None
+        """May add an op to the batch that is about to go, and is told whether that has others."""
         self._publish = publish
         self._connection: AbstractConnection | None = None
         self._requests: deque[_Request] = deque()
@@ -92,7 +94,7 @@ class OpClient:
             request.then(asyncio.CancelledError())
             return
         self._requests.append(request)
-        self._wake()
+        self.wake()
 
     def call(self, op: Op[T], patient: bool = True) -> asyncio.Future[T]:
         """As `send`, whether or not it is awaited."""
@@ -122,8 +124,8 @@ class OpClient:
         self._wake_chore_waiters()
         await self._disconnect()
 
-    def _wake(self) -> None:
-        if self._sender is None:
+    def wake(self) -> None:
+        if self._sender is None and not self._closed:
             self._sender = spawn(self._send_all())
 
     def _wake_chore_waiters(self) -> None:
@@ -133,7 +135,11 @@ class OpClient:
     async def _send_all(self) -> None:
         failures = refusals = timeouts = 0
         queue = self._chores
-        while self._requests or self._chores:
+        while True:
+            if self.before_batch and not failures:
+                self.before_batch(bool(self._requests))
+            if not (self._requests or self._chores):
+                break
             if not failures or not queue:  # Chores take turns with requests, so neither starves.
                 queue = (
                     self._chores
@@ -184,7 +190,7 @@ class OpClient:
         if head.chores:
             deadline = time.monotonic() + PATIENCE  # The rescuer is their backstop.
             self._chores += (_Request(ops.fire(name=name), _log_failure, deadline) for name in head.chores)
-            self._wake()
+            self.wake()
         if head.due:
             self._publish(head.due)
         return [self._outcome(op, answer, blobs) for op, answer in zip(batch, head.answers, strict=False)]
@@ -195,19 +201,10 @@ class OpClient:
             if answer.refused == "error":
                 return OpFailed(f"The step {op.name} failed in Redis: {self.script.explain(detail)}")
             return Refused(answer.refused, detail)
-        names: Any = answer.blob_names
-        named = {
-            name: next(blobs) if count < 0 else list(itertools.islice(blobs, count))
-            for name, count in zip(names[::2], names[1::2], strict=True)
-        }
         try:
-            value = op.decode(answer.value)
+            return with_blobs(op.decode, answer.value, answer.blob_names, blobs)
         except msgspec.ValidationError as error:
             return OpFailed(f"The step {op.name} found damaged data in Redis: {error}")
-        for name, blob in named.items():
-            if hasattr(value, name):
-                setattr(value, name, blob)
-        return value
 
     async def _connect(self) -> AbstractConnection:
         connection = self._connection = await self.location.connect()

@@ -39,6 +39,14 @@ workers = Key("workers", "hash")
 """Worker process -> what it says of itself."""
 claims = Key("claims", "hash")
 """By worker process: token -> its job and the limits that it holds, with spaces between."""
+serves = Key("serves", "hash")
+"""Worker process on our pool -> the jobs that it has code for."""
+kept = Key("kept", "hash")
+"""By token: a message that is no job, and its queue, until its task is done."""
+landing = Key("landing", "list")
+"""By `CLAIMANT:QUEUE`: a message that has woken that process, until it fetches."""
+landings = Key("landings", "sorted")
+"""Those lists, by when their process last announced them."""
 limits = Key("limits", "hash")
 """Limit -> its settings, while it is in use."""
 taken = Key("taken", "sorted")

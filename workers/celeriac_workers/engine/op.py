@@ -5,7 +5,8 @@ so do such fields of the answer. None is left out, so Lua sees nil.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import msgspec
@@ -48,6 +49,20 @@ class Op(Generic[T]):
             new_work,
         )
         self.size = len(request) + sum(map(len, blobs))
+
+
+def with_blobs(decode: Callable[[Any], T], encoded: Any, names: Any, blobs: Iterator[bytes]) -> T:
+    """Decode an answer, and fill in the fields that came as blobs. `names` holds pairs of name and count."""
+    if not names:
+        return decode(encoded)
+    named = [
+        (name, next(blobs) if count < 0 else list(itertools.islice(blobs, count)))
+        for name, count in zip(names[::2], names[1::2], strict=True)
+    ]
+    value = decode(encoded)
+    for name, blob in named:
+        setattr(value, name, blob)
+    return value
 
 
 def op(name: str, *, new_work: bool = False) -> Callable[[Callable[P, T]], Callable[P, Op[T]]]:

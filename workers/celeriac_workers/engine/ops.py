@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from celeriac_workers.engine.op import op
-from celeriac_workers.engine.schema import Fallback, Kind, Member
+from celeriac_workers.engine.schema import Due, Fallback, Kind, Member
 
 Command = tuple[str | int | float, ...]
 """A Redis command whose key, without the prefix, comes second."""
@@ -44,9 +44,64 @@ def open_round(
     """`early` members go out at once. The others wait for the round to be sealed."""
 
 
+class Granted(Struct, array_like=True, gc=False):
+    job: str
+    kind: Kind
+    grant: Raw
+    """A `Grant`, or the subclass that the layer above has for this kind."""
+    blob_names: tuple[str | int, ...] = ()
+
+
+class Claimed(Struct):
+    granted: Granted
+    blobs: list[bytes] = []
+
+
 @op("claim.take")
-def claim(*, job: str, token: str, worker: str, task: str) -> Grant | None:
+def claim(*, job: str, token: str, worker: str, task: str) -> Claimed | None:
     """None if the job is not there to take: the message was late or doubled."""
+
+
+class FreeSlots(Struct):
+    queues: list[str]
+    room: int
+
+
+class Taking(Struct, array_like=True, gc=False):
+    queue: str
+    token: str
+    has_message: bool
+    granted: Granted | None = None
+    due: Due | None = None
+
+
+class Fetched(Struct):
+    taken: list[Taking] = []
+    more: list[str] = []
+    """The queues that may hold more."""
+    blobs: list[bytes] = []
+
+
+@op("fetch.take")
+def fetch(
+    *,
+    claimant: str,
+    worker: str,
+    serial: int,
+    slots: list[FreeSlots],
+    keep: int,
+    only_pop: bool,
+    serves: str | None,
+) -> Fetched:
+    """Jobs that this batch made due are claimed too, if they are at most `keep`."""
+
+
+@op("fetch.started")
+def task_started(*, token: str) -> None: ...
+
+
+@op("fetch.release")
+def release_message(*, token: str, put_back: bool) -> None: ...
 
 
 @op("claim.decline")
@@ -140,7 +195,7 @@ def fire(*, name: str) -> None: ...
 
 
 @op("broker.push")
-def push(*, queue: str, messages: list[bytes], to_front: bool = False) -> None: ...
+def push(*, queue: str, messages: list[bytes]) -> None: ...
 
 
 class Depth(Struct):

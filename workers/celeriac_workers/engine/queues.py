@@ -11,11 +11,9 @@ class RedisQueues:
     def __init__(self, client: OpClient) -> None:
         self._client = client
 
-    def push(self, queue: str, messages: list[bytes], to_front: bool = False) -> asyncio.Future[None]:
+    def push(self, queue: str, messages: list[bytes]) -> asyncio.Future[None]:
         slices = (messages[at : at + MOST_BLOBS] for at in range(0, len(messages), MOST_BLOBS))
-        return [
-            self._client.call(ops.push(queue=queue, messages=part, to_front=to_front)) for part in slices
-        ][-1]
+        return [self._client.call(ops.push(queue=queue, messages=part)) for part in slices][-1]
 
     async def depth(self, queue: str) -> int:
         return (await self._client.call(ops.depth(queue=queue), patient=False)).depth

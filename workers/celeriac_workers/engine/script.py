@@ -34,9 +34,11 @@ class Script:
         parts = ["local sources = {}"]
         self._first_lines: dict[int, str] = {}
         line = 3  # After the line of flags.
-        for name, text in (files | {"key_types": f"return {{all = {{{types}}}}}\n"}).items():
+        for name, text in (
+            files | {"key_types": f"local key_types = ... key_types.of = {{{types}}}\n"}
+        ).items():
             self._first_lines[line] = name
-            parts.append(f"function sources.{name}({'...' if name == 'main' else 'require'}) {text}end")
+            parts.append(f"function sources.{name}({'...' if name == 'main' else 'require, ...'}) {text}end")
             line += text.count("\n") + 1
         body = "\n".join([*parts, "return sources.main(sources)"])
         # Work under way goes on when Redis is full. Only ops that bring new work are refused.

@@ -8,7 +8,7 @@ local keys = require('keys')
 local notify = require('notify')
 local runs = require('runs')
 
-local format1 = {}
+local format1 = ...
 local now = clock.now
 
 local LEASE = 10000
@@ -125,5 +125,3 @@ function format1.reserve_id(args)
   end
   db.afterwards('HSET', args.prefix .. 'run:' .. args.id, 'run', '{}')
 end
-
-return format1

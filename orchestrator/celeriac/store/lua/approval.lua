@@ -7,7 +7,7 @@ local jobs = require('jobs')
 local runs = require('runs')
 local values = require('values')
 
-local approval = {}
+local approval = ...
 
 local DENIALS = {
   approval = {'denied', 'A person denied this call, so it did not run.'},
@@ -87,5 +87,3 @@ approval.decide = runs.request(function(run, args)
   if same and (args.decision ~= 'completed' or values.get(job, 'out') == args.output[1]) then return end
   return db.refuse('conflict', last and last.decision .. ' by ' .. last.by or job.why or job.state)
 end)
-
-return approval

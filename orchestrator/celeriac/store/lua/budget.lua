@@ -13,7 +13,8 @@ local metrics = require('metrics')
 local runs = require('runs')
 local status = require('status')
 
-local budget = {stage = 2}
+local budget = ...
+budget.stage = 2
 local MEASURES = {'turns', 'tokens', 'usd'}
 local LOOK_AGAIN = 1000
 local SPENT = 'Run %s reached its budget of %s=%.12g. Resume it with a larger one.'
@@ -108,7 +109,7 @@ function budget.spend(run, job, usage, before)
     payer.dearest = {tokens = math.max(dearest.tokens, cost.tokens), usd = math.max(dearest.usd, cost.usd)}
   end
   for name, amount in pairs(add({}, usage, before)) do
-    if amount ~= 0 then metrics.count('usage|' .. name .. '|' .. run.agent, amount) end
+    if amount ~= 0 then metrics.count('usage', name, run.agent, amount) end
   end
 end
 
@@ -118,5 +119,3 @@ function budget.change(run, limits)
   for name, limit in pairs(limits) do run.budget[name] = limit end
   if run.has_line then chores.add('budget', run.id) end
 end
-
-return budget

@@ -6,7 +6,7 @@ local rounds = require('rounds')
 local runs = require('runs')
 local status = require('status')
 
-local cancel = {}
+local cancel = ...
 
 function cancel.run(run, reason)
   if runs.has_ended(run) then return end
@@ -21,5 +21,3 @@ end
 cancel.request = runs.request(function(run)
   cancel.run(run, 'It was cancelled.')
 end)
-
-return cancel

@@ -4,13 +4,29 @@ local clock = require('clock')
 local db = require('db')
 local keys = require('keys')
 
-local events, announced = {}, {}
+local events = ...
+local announced = {}
 
-function events.emit(run, event)
-  event.at = clock.now
-  keys.events(run.id):push(cjson.encode(event))
+local function push(run, encoded)
+  keys.events(run.id):push(encoded)
   if not announced[run] then db.publish('events:' .. run.id, '') end
   announced[run] = true
 end
 
-return events
+function events.emit(run, event)
+  event.at = clock.now
+  push(run, cjson.encode(event))
+end
+
+local json_of = setmetatable({}, {__index = function(known, value)
+  known[value] = cjson.encode(value)
+  return known[value]
+end})
+
+-- With up to two more of the job's fields. A wide round has thousands of these, whose parts repeat.
+function events.emit_call(run, kind, job, first, second)
+  local more = first and ',"' .. first .. '":' .. json_of[job[first]] or ''
+  if second then more = more .. ',"' .. second .. '":' .. json_of[job[second]] end
+  push(run, '{"type":"' .. kind .. '","call_id":"' .. job.id .. '","name":' .. json_of[job.name] .. more
+    .. ',"at":' .. json_of[clock.now] .. '}')
+end

@@ -13,7 +13,7 @@ local runs = require('runs')
 local status = require('status')
 local turn = require('turn')
 
-local hooks = {}
+local hooks = ...
 local now = clock.now
 
 local FOR_A_PERSON = {approval = true, lost = true, deferred = true}
@@ -51,23 +51,21 @@ local function announce_wait(run, job)
 end
 
 local function call_moved(run, round, job, was)
-  if was == 'idle' then events.emit(run, {type = 'call_queued', call_id = job.id, name = job.name}) end
+  if was == 'idle' then events.emit_call(run, 'call_queued', job) end
   status.count(job, round, job.state == 'running' and 'running' or COUNTED[job.why] and job.why or nil)
   if job.state == 'running' and not job.needs_approval then
-    events.emit(run, {
-      type = 'call_started', call_id = job.id, name = job.name, worker = job.worker, attempt = job.attempt,
-    })
+    events.emit_call(run, 'call_started', job, 'worker', 'attempt')
   elseif job.state == 'waiting' then
     announce_wait(run, job)
   elseif job.state == 'done' then
-    events.emit(run, {type = 'call_ended', call_id = job.id, name = job.name, failure = job.failure})
+    events.emit_call(run, 'call_ended', job, job.failure and 'failure')
     if not job.failure then
       round.latest = round.latest or {}
       round.latest[job.name] = math.max(round.latest[job.name] or 0, job.index)
     end
     if job.started then
       metrics.observe('tool_seconds', job.name, now - job.started)
-      metrics.count('calls|' .. (job.failure or 'ok') .. '|' .. job.name, 1)
+      metrics.count('calls', job.failure or 'ok', job.name, 1)
     end
   end
 end
@@ -115,5 +113,3 @@ end
 function hooks.sweep(args)
   if args.retention then prune.expired(args.retention) end
 end
-
-return hooks

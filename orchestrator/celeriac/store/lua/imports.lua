@@ -12,7 +12,7 @@ local rounds = require('rounds')
 local runs = require('runs')
 local start = require('start')
 
-local imports = {}
+local imports = ...
 local LEASE = 15000
 
 local function renew(root)
@@ -105,5 +105,3 @@ end
 function imports.revive(args)
   imports.attend(args.id)
 end
-
-return imports

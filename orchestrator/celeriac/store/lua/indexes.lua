@@ -4,7 +4,7 @@ local clock = require('clock')
 local keys = require('keys')
 local runs = require('runs')
 
-local indexes = {}
+local indexes = ...
 local NEEDS_PERSON = 4e15  -- above any start time in microseconds
 
 local function each(run, status, act)
@@ -54,5 +54,3 @@ function indexes.leave(run)
   each(run, '*', remover(run))
   indexes.leave_status(run)
 end
-
-return indexes

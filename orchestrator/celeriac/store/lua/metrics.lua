@@ -2,22 +2,27 @@
 
 local db = require('db')
 
-local metrics, commands = {}, {}
+local metrics = ...
+local commands = {}
 
-function metrics.count(name, amount)
-  local command = commands[name]
+-- Each METRIC|PART|LABEL is written once a step, however often it is counted.
+function metrics.count(name, part, label, amount)
+  local by_part = commands[label] and commands[label][name]
+  if not by_part then
+    by_part, commands[label] = {}, commands[label] or {}
+    commands[label][name] = by_part
+  end
+  local command = by_part[part]
   if command then
     command[4] = command[4] + amount
   else
-    commands[name] = db.afterwards('HINCRBYFLOAT', db.prefix .. 'metrics', name, amount)
+    by_part[part] = db.afterwards('HINCRBYFLOAT', db.prefix .. 'metrics', name .. '|' .. part .. '|' .. label, amount)
   end
 end
 
 function metrics.observe(name, label, ms)
   local bucket = ms <= 10 and '0.01' or ms <= 100 and '0.1' or ms <= 1000 and '1' or ms <= 10000 and '10'
     or ms <= 60000 and '60' or ms <= 600000 and '600' or '+Inf'
-  metrics.count(name .. '|' .. bucket .. '|' .. label, 1)
-  if ms > 0 then metrics.count(name .. '|sum|' .. label, ms / 1000) end
+  metrics.count(name, bucket, label, 1)
+  if ms > 0 then metrics.count(name, 'sum', label, ms / 1000) end
 end
-
-return metrics

@@ -3,7 +3,7 @@
 local jobs = require('jobs')
 local rounds = require('rounds')
 
-local notify = {}
+local notify = ...
 
 function notify.send(run, status)
   run.notices = (run.notices or 0) + 1
@@ -14,5 +14,3 @@ function notify.send(run, status)
   }
   jobs.release(rounds.add(round, member, cjson.encode({signature = run.config.notify, status = status})))
 end
-
-return notify

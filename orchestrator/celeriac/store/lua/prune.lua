@@ -8,7 +8,8 @@ local keys = require('keys')
 local rounds = require('rounds')
 local runs = require('runs')
 
-local prune = {stage = 1}
+local prune = ...
+prune.stage = 1
 local BATCH = 100
 
 -- Remove what a list names, from its head, while this step has room. True once it is empty.
@@ -87,5 +88,3 @@ function prune.expired(age)
   local skip = batch.seen > 0 and kept.skip + batch.kept or 0
   if skip ~= kept.skip then keys.meta():put('retention', {skip = skip}) end
 end
-
-return prune

@@ -8,7 +8,8 @@ local keys = require('keys')
 local runs = require('runs')
 local status = require('status')
 
-local quarantine = {stage = 1}
+local quarantine = ...
+quarantine.stage = 1
 
 local REASON = 'Redis restarted and may have lost writes, so this run could repeat a side effect. ' ..
   'Check what its tools have done, then resume it.'
@@ -44,5 +45,3 @@ function quarantine.attend(after)
   db.spend(#ids * 2)
   if #ids == PAGE then chores.add('quarantine', ids[PAGE]) end
 end
-
-return quarantine

@@ -13,7 +13,8 @@ local runs = require('runs')
 local status = require('status')
 local subagents = require('subagents')
 
-local resume = {stage = 1}
+local resume = ...
+resume.stage = 1
 
 local function resume_run(run)
   local round = runs.round(run)
@@ -63,5 +64,3 @@ function resume.attend(id)
   end
   if not rounds.walk(round, 'resumed', function(job) resume_call(run, job) end) then chores.add('resume', id) end
 end
-
-return resume

@@ -7,7 +7,7 @@ local jobs = require('jobs')
 local keys = require('keys')
 local rounds = require('rounds')
 
-local runs = {}
+local runs = ...
 local ENDED = {done = true, failed = true, cancelled = true}
 
 function runs.get(id)
@@ -77,5 +77,3 @@ function runs.request(act)
     return refusal
   end
 end
-
-return runs

@@ -10,7 +10,7 @@ local rounds = require('rounds')
 local runs = require('runs')
 local status = require('status')
 
-local start = {}
+local start = ...
 
 -- Runs with the same spec share one copy.
 function start.share_spec(run, spec)
@@ -54,5 +54,3 @@ start.send = runs.request(function(run, args)
   events.emit(run, {type = 'message', text = args.text})
   if run.cancelling then run.reopens = true elseif runs.has_ended(run) then status.reopen(run) end
 end)
-
-return start

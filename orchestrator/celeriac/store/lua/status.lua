@@ -12,7 +12,8 @@ local rounds = require('rounds')
 local runs = require('runs')
 local subagents = require('subagents')
 
-local status = {stage = 4}
+local status = ...
+status.stage = 4
 local touched = {}
 
 -- The counts under which nothing is being done for a call, with what it then waits for.
@@ -121,5 +122,3 @@ function status.explain(args)
     status.touch(run)
   end
 end
-
-return status

@@ -11,7 +11,7 @@ local runs = require('runs')
 local start = require('start')
 local status = require('status')
 
-local subagents = {}
+local subagents = ...
 local MAX_DEPTH = 8
 
 -- The call in the parent run that waits for this one.
@@ -67,5 +67,3 @@ function subagents.report(run)
   local parent = runs.of(job)
   if parent then status.touch(parent) end
 end
-
-return subagents

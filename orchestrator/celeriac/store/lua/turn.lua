@@ -13,7 +13,7 @@ local status = require('status')
 local values = require('values')
 local warming = require('warming')
 
-local turn = {}
+local turn = ...
 
 -- Up to these sizes, what a turn needs comes with its claim. Beyond them it reads in parts.
 local SMALL_CONTEXT, SMALL_ROUND, SMALL_OUTCOMES = 2000000, 1000, 128000
@@ -98,6 +98,7 @@ turn.commit = claimed(function(run, job, args)
   record(run, job, args.report)
   local round = args.plan and rounds.seal(job) or rounds.create_after(job, args.round, runs.next_turn(run))
   assert(round.id == args.round and round.size == args.calls, 'the round is not whole')
+  assert(keys.log(run.id):length() == args.log_length, 'the message that the reply answers is not stored')
   job.ended = clock.now
   jobs.move(job, 'done')
 
@@ -133,5 +134,3 @@ turn.progress = claimed(function(run, job, args)
   job.progress = args.message
   events.emit(run, {type = 'call_progress', call_id = job.id, name = job.name, message = args.message})
 end)
-
-return turn

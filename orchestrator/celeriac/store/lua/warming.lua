@@ -7,7 +7,8 @@ local db = require('db')
 local jobs = require('jobs')
 local keys = require('keys')
 
-local warming = {stage = 2}
+local warming = ...
+warming.stage = 2
 local now = clock.now
 
 local PATIENCE, CACHE_LIFETIME = 10000, 240000
@@ -58,5 +59,3 @@ function warming.attend(spec)
     for _, job in ipairs(woken) do jobs.release(job) end
   end
 end
-
-return warming

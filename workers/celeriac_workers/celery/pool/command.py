@@ -39,4 +39,5 @@ def run_worker(binding: Binding, flags: Sequence[str]) -> None:
 def _collect_again(**_: Any) -> None:
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # At the default of 700, collections take a tenth of a busy worker's time.
     gc.enable()

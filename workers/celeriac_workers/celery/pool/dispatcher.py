@@ -1,5 +1,6 @@
 """The heart of our pool: take fetched messages, claim their jobs, and run them through Celery's tracer."""
 
+import asyncio
 import base64
 import socket
 import time
@@ -12,16 +13,16 @@ import msgspec
 from celery.app.trace import build_tracer
 from celery.worker import state as worker_state
 
+from celeriac_workers.celery import messages
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.celery.brokers import RedisBroker
-from celeriac_workers.celery.canvas import task_name
 from celeriac_workers.celery.connections import Connections
 from celeriac_workers.celery.handlers import Handler
-from celeriac_workers.celery.pool.fetcher import Fetcher
+from celeriac_workers.celery.pool.other_tasks import OtherTask
 from celeriac_workers.celery.pool.task_events import TaskEvents
 from celeriac_workers.celery.pool.threads import Threads
 from celeriac_workers.celery.tasks import Attempt
 from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.intake import Intake, Slots, Taken
 from celeriac_workers.engine.schema import Kind
 from celeriac_workers.engine.verdicts import Failed, Lost, Verdict
 from celeriac_workers.loops import engine_loop, spawn
@@ -30,101 +31,127 @@ from celeriac_workers.telemetry import log
 DEFAULT_SLOTS = 100
 TURN_SLOTS = 1000
 
-OtherTask = Callable[[str, dict[str, Any], Callable[[], None]], None]
-"""Takes a message that is not a job, with its queue, and calls back once it needs no slot."""
-
 
 class Dispatcher:
-    """Lives on the engine loop."""
+    """Lives on the engine loop. `other` gets each message that is not a job."""
 
     def __init__(
-        self, binding: Binding, queues: Callable[[], list[str]], slots: int, other: OtherTask
+        self,
+        binding: Binding,
+        queues: Callable[[], list[str]],
+        slots: int,
+        other: Callable[[OtherTask], None],
     ) -> None:
         self.threads, self._other = Threads(), other
         self._connections = connections = binding.connections
-        self._joined = connections.join()
         self._hostname = binding.profile.name or socket.gethostname()
-        location, turns = connections.client.location, binding.turn_queue
-        self._events = TaskEvents(binding.celery, connections.queues, location.db, self._hostname)
-        self._tasks = {
-            name: binding.celery.tasks[name] for name in (task_name(binding.name, kind) for kind in Kind)
-        }
+        self._events = TaskEvents(
+            binding.celery, connections.queues, connections.client.location.db, self._hostname
+        )
+        self._tasks = {name: binding.celery.tasks[name] for name in connections.canvas.task_names.values()}
         self._tracers = {
             name: build_tracer(name, task, hostname=self._hostname, app=binding.celery)
             for name, task in self._tasks.items()
         }
         self._ended: deque[_Running] = deque()
         self._collecting = False
-        self.tool_fetcher = Fetcher(
-            location, lambda: [q for q in queues() if q != turns], slots, self._take, self._joined
+        turns = binding.turn_queue
+        self._tool_slots = Slots(lambda: [queue for queue in queues() if queue != turns], slots)
+        self._turn_slots = Slots(lambda: [queue for queue in queues() if queue == turns], TURN_SLOTS)
+        self._opening = spawn(self._open())
+
+    async def _open(self) -> None:
+        connections = self._connections
+        self._claimant = await asyncio.shield(connections.join())
+        slots = [self._tool_slots, self._turn_slots]
+        self._intake = Intake(
+            connections.client, self._claimant, slots, connections.handlers.names, self._take
         )
-        self.fetchers = [
-            self.tool_fetcher,
-            Fetcher(
-                location, lambda: [q for q in queues() if q == turns], TURN_SLOTS, self._take, self._joined
-            ),
-        ]
-        if isinstance(broker := connections.broker, RedisBroker):
-            broker.offer = lambda queue, message: any(
-                fetcher.offer(queue, message) for fetcher in self.fetchers
-            )
 
     def close(self) -> None:
-        for fetcher in self.fetchers:
-            fetcher.close()
+        if not self._opening.cancel() and not self._opening.cancelled():
+            self._intake.close()
 
     async def drain(self) -> None:
         self.close()
-        for fetcher in self.fetchers:
-            await fetcher.drained()
-        self._events.flush()
-        if self._joined.done():
-            await self._joined.result().settled()
+        if self._opening.done() and not self._opening.cancelled():
+            await self._intake.drained()
+            self._events.flush()
+            await self._claimant.settled()
 
-    def put_back(self, queue: str, message: dict[str, Any]) -> None:
-        self._connections.queues.push(queue, [msgspec.json.encode(message)], to_front=True)
+    def resize(self, slots: int) -> None:
+        self._tool_slots.size = slots
+        if self._opening.done():
+            self._intake.look_again()
 
-    def _take(self, fetcher: Fetcher, queue: str, raw: bytes) -> None:
+    def occupy_slot(self) -> None:
+        self._tool_slots.busy += 1
+
+    def free_slot(self) -> None:
+        self._intake.free(self._tool_slots)
+
+    def _take(self, taken: Taken) -> None:
         try:
-            message = msgspec.json.decode(raw)
-            request = message["headers"]
-            if (task := self._tasks.get(request.get("task"))) is None:
-                return self._other(queue, message, partial(engine_loop.soon, fetcher.free))
-            body = message["body"]
-            encoded = message["properties"].get("body_encoding") == "base64"
-            _, kwargs, embedded = msgspec.json.decode(base64.b64decode(body) if encoded else body)
-            job, task_id, handler = (
-                kwargs["job"],
-                request["id"],
-                self._connections.handlers.find(task.kind, kwargs["name"]),
-            )
+            found = self._read(taken)
         except Exception as error:
-            log.error("Dropped a message on %s that is not a Celery task: %r", queue, error)
-            return fetcher.free()
-        if handler is None:
-            self._joined.result().decline(job)
-            return fetcher.free()
-        request.update(
-            embedded,
-            hostname=self._hostname,
-            headers={},
-            delivery_info=message["properties"].get("delivery_info"),
-        )
-        start = partial(self._start, fetcher, handler, request, kwargs)
-        self._joined.result().claim(job, task_id, start, handler.claim_op)
+            log.error("Dropped a message on %s that is not a Celery task: %r", taken.queue, error)
+            self._intake.release(taken.token)
+            return self._intake.free(taken.slots)
+        if isinstance(found, OtherTask):
+            return self._other(found)
+        request, kwargs = found
+        handler = self._connections.handlers.find(self._tasks[request["task"]].kind, kwargs["name"])
+        if taken.claim:
+            assert handler
+            return self._claimant.when_safe(
+                taken.claim, partial(self._start, taken.slots, handler, request, kwargs)
+            )
+        # Celery itself wrote this message, or Redis did not know that we have the code.
+        self._intake.release(taken.token)
+        if handler:
+            self._intake.register_again()
+            self._claimant.claim(
+                kwargs["job"], request["id"], partial(self._start, taken.slots, handler, request, kwargs)
+            )
+        else:
+            self._claimant.decline(kwargs["job"])
+            self._intake.free(taken.slots)
+
+    def _read(self, taken: Taken) -> OtherTask | tuple[dict[str, Any], dict[str, str]]:
+        """For a job: its task's request and arguments."""
+        if taken.due:
+            [signature] = self._connections.canvas.signatures(taken.due)
+            (request, embedded), kwargs = messages.task_parts(signature, self._hostname), signature["kwargs"]
+        else:
+            message = msgspec.json.decode(taken.message or b"")
+            request, body = message["headers"], message["body"]
+            if request.get("task") not in self._tasks:
+                return OtherTask(self._intake, taken, message)
+            encoded = message["properties"].get("body_encoding") == "base64"
+            _, given, embedded = msgspec.json.decode(base64.b64decode(body) if encoded else body)
+            kwargs = {"job": given["job"], "name": given["name"]}
+        delivery = {"exchange": "", "routing_key": taken.queue}
+        request.update(embedded, hostname=self._hostname, headers={}, delivery_info=delivery)
+        return request, kwargs
 
     def _start(
         self,
-        fetcher: Fetcher,
+        slots: Slots,
         handler: Handler,
         request: dict[str, Any],
         kwargs: dict[str, str],
         claim: Claim[Any] | None,
     ) -> None:
         if claim is None:
-            return fetcher.free()
+            return self._intake.free(slots)
         running = _Running(
-            self._connections, handler, claim, self._tasks[request["task"]], request, kwargs, fetcher
+            self._connections,
+            handler,
+            claim,
+            self._tasks[request["task"]],
+            request,
+            kwargs,
+            partial(self._intake.free, slots),
         )
         worker_state.task_accepted(running)
         self._events.add(
@@ -177,7 +204,7 @@ class Dispatcher:
                 runtime = time.time() - running.time_start
                 self._events.add("task-succeeded", running.id, result=verdict.label, runtime=runtime)
             # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
-            self._connections.settle(running.claim, verdict, running.id, running.body)
+            self._connections.settle(running.claim, verdict, running.body)
             running.free_slot()
             del running.request["attempt"]  # So that both go without the garbage collector.
 
@@ -195,7 +222,7 @@ class _Running(Attempt):
         task: Any,
         request: dict[str, Any],
         kwargs: dict[str, str],
-        fetcher: Fetcher,
+        free_slot: Callable[[], None],
     ) -> None:
         super().__init__(connections, handler, claim, request["id"])
         self.task, self.type, self.name = task, request["task"], request["shadow"]
@@ -204,15 +231,15 @@ class _Running(Attempt):
         self.time_start = time.time()
         self.reported: Verdict = _NO_REPORT
         self.body: Any = None
-        self._fetcher: Fetcher | None = fetcher
+        self._free_slot: Callable[[], None] | None = free_slot
 
     def report(self, verdict: Verdict, body: Any = None) -> None:
         self.reported, self.body = verdict, body
 
     def free_slot(self) -> None:
-        if self._fetcher:
-            self._fetcher.free()
-        self._fetcher = None
+        if self._free_slot:
+            self._free_slot()
+        self._free_slot = None
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
         engine_loop.soon(self.claim.stop)

@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
 
 from celery.app.trace import trace_task_ret
-from kombu.transport.virtual import Base64
 
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.lifecycle import check_redis
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS, Dispatcher
+from celeriac_workers.celery.pool.other_tasks import OtherTask
 from celeriac_workers.loops import engine_loop
 
 
@@ -31,7 +30,7 @@ def embedded_worker(binding: Binding, slots: int = DEFAULT_SLOTS, grace: float |
 class _Worker:
     def __init__(self, binding: Binding, slots: int) -> None:
         self._binding, self._slots = binding, slots
-        self._countdowns: dict[int, tuple[asyncio.TimerHandle, str, dict[str, Any]]] = {}
+        self._countdowns: dict[OtherTask, asyncio.TimerHandle] = {}
 
     def start(self) -> None:
         self._binding.prepare_worker(None, self._queues())
@@ -45,33 +44,35 @@ class _Worker:
 
     async def stop(self, grace: float | None) -> None:
         self._dispatcher.close()
-        for fetcher in self._dispatcher.fetchers:
-            await fetcher.interrupt()
-        for timer, queue, message in self._countdowns.values():
+        for task, timer in self._countdowns.items():
             timer.cancel()
-            self._dispatcher.put_back(queue, message)
+            task.release(put_back=True)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._dispatcher.drain(), grace)
 
-    def _run_other_task(self, queue: str, message: dict[str, Any], done: Callable[[], None]) -> None:
-        headers = message["headers"]
+    def _run_other_task(self, task: OtherTask) -> None:
+        message = task.message
+        headers = message.headers
 
         def run() -> None:
-            request = headers | {"delivery_info": message["properties"]["delivery_info"]}
-            body, kind = (
-                Base64().decode(message["body"]),
-                (message["content-type"], message["content-encoding"]),
+            request, kind = (
+                headers | {"delivery_info": message.delivery_info},
+                (message.content_type, message.content_encoding),
             )
-            trace_task_ret(headers["task"], headers["id"], request, body, *kind, app=self._binding.celery)
+            try:
+                trace_task_ret(
+                    headers["task"], task.id, request, message.body, *kind, app=self._binding.celery
+                )
+            finally:
+                task.release()
+                engine_loop.soon(self._dispatcher.free_slot)
 
         def start() -> None:
-            del self._countdowns[id(message)]
+            del self._countdowns[task]
+            task.start()
+            self._dispatcher.occupy_slot()
             self._dispatcher.threads.submit(run)
 
         delay = datetime.fromisoformat(headers["eta"]).timestamp() - time.time() if headers.get("eta") else 0
-        self._countdowns[id(message)] = (
-            asyncio.get_running_loop().call_later(max(delay, 0), start),
-            queue,
-            message,
-        )
-        done()
+        self._countdowns[task] = asyncio.get_running_loop().call_later(max(delay, 0), start)
+        task.free_slot()

@@ -1,15 +1,17 @@
 """Our Celery pool: a `Dispatcher` for turns and calls, and its threads for any other task."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import signals
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import state as worker_state
 
-from celeriac_workers.celery import compat, lifecycle
+from celeriac_workers.celery import lifecycle
 from celeriac_workers.celery.pool.dispatcher import Dispatcher
+from celeriac_workers.celery.pool.other_tasks import OtherTask
 from celeriac_workers.loops import engine_loop
+from celeriac_workers.telemetry import log
 
 
 class Pool(BasePool):
@@ -20,7 +22,9 @@ class Pool(BasePool):
         self.app.conf.broker_transport_options["fetched_by_pool"] = True
         self._dispatcher: Dispatcher | None = None
         self._stopping = False
-        self._undelivered: dict[int, Callable[[], None]] = {}
+        self._undelivered: dict[OtherTask, None] = {}
+        self._unstarted: dict[OtherTask, None] = {}
+        self._by_id: dict[str | None, list[OtherTask]] = {}
         signals.worker_ready.connect(self._begin)
         signals.worker_shutting_down.connect(self._stop_fetching)
 
@@ -35,27 +39,50 @@ class Pool(BasePool):
         self._consumer = sender
         engine_loop.wait(begin())
 
-    def _hand_to_celery(self, queue: str, message: dict[str, Any], done: Callable[[], None]) -> None:
+    def _hand_to_celery(self, task: OtherTask) -> None:
         """Any other task goes through Celery's consumer, with its countdowns, acks and rate limits."""
-
-        def put_back() -> None:
-            assert self._dispatcher
-            engine_loop.soon(self._dispatcher.put_back, queue, message)
-            done()
-
-        def deliver() -> None:
-            if self._undelivered.pop(id(message), None):
-                try:
-                    compat.deliver(self._consumer, queue, message)
-                except Exception:
-                    put_back()
-                else:
-                    done()
-
+        self._undelivered[task] = None
         if self._stopping:
-            return put_back()
-        self._undelivered[id(message)] = put_back
-        self._consumer.call_soon(deliver)
+            return self._put_back_undelivered()
+        self._consumer.call_soon(self._deliver, task)
+
+    def _deliver(self, task: OtherTask) -> None:
+        if self._undelivered.pop(task, self) is self:
+            return
+        self._unstarted[task] = None
+        self._by_id.setdefault(task.id, []).append(task)
+        task.on_release = partial(self._forget, task)
+        try:
+            consumer = self._consumer.task_consumer
+            task.message.accept = consumer.accept
+            consumer.on_message(task.message)
+        except Exception as error:
+            log.warning(
+                "Celery could not take task %s (%s). It goes back to its queue.",
+                task.id,
+                type(error).__name__,
+            )
+            if task in self._unstarted:
+                task.release(put_back=True)
+        task.free_slot()
+
+    def _forget(self, task: OtherTask) -> None:
+        if self._unstarted.pop(task, self) is not self:
+            self._by_id[task.id].remove(task)
+            if not self._by_id[task.id]:
+                del self._by_id[task.id]
+
+    def _put_back_undelivered(self) -> None:
+        while self._undelivered:
+            task, _ = self._undelivered.popitem()
+            task.release(put_back=True)
+            task.free_slot()
+
+    def flush(self) -> None:
+        """Celery has dropped the tasks that it had yet to start, as it does when it loses its connection."""
+        self._put_back_undelivered()
+        for task in list(self._unstarted):
+            task.release(put_back=True)
 
     def on_apply(
         self,
@@ -64,19 +91,23 @@ class Pool(BasePool):
         kwargs: Any = None,
         callback: Any = None,
         accept_callback: Any = None,
+        correlation_id: str | None = None,
         **_: Any,
     ) -> None:
         assert self._dispatcher
-        fetcher = self._dispatcher.tool_fetcher
-        engine_loop.soon(fetcher.occupy)
+        dispatcher = self._dispatcher
+        for task in self._by_id.get(correlation_id, [])[:1]:
+            self._forget(task)
+            task.start()
+        engine_loop.soon(dispatcher.occupy_slot)
 
         def run() -> None:
             try:
                 apply_target(target, args, kwargs, callback, accept_callback)
             finally:
-                engine_loop.soon(fetcher.free)
+                engine_loop.soon(dispatcher.free_slot)
 
-        self._dispatcher.threads.submit(run)
+        dispatcher.threads.submit(run)
 
     def terminate_job(self, pid: int, signal: Any = None) -> None:
         """A thread cannot be killed. Calls are stopped through their claims instead."""
@@ -84,7 +115,7 @@ class Pool(BasePool):
     def grow(self, n: int = 1) -> None:
         self.limit += n
         if self._dispatcher:
-            engine_loop.soon(self._dispatcher.tool_fetcher.resize, self.limit)
+            engine_loop.soon(self._dispatcher.resize, self.limit)
 
     def shrink(self, n: int = 1) -> None:
         self.grow(-n)
@@ -95,8 +126,7 @@ class Pool(BasePool):
 
     def on_stop(self) -> None:
         self._stopping = True
-        while self._undelivered:
-            self._undelivered.popitem()[1]()
+        self.flush()
         # After a cold shutdown, what still runs is handed back when the process leaves the fleet.
         cold = worker_state.should_terminate is not None and worker_state.should_terminate is not False
         if self._dispatcher and not cold:

@@ -9,18 +9,22 @@
 --          fills the step is answered only in part, and the caller sends the rest again.
 
 local sources = ...
-local modules
+local modules, require
 
--- A file is loaded when it is first used, so a feature costs nothing until then.
-local function require(name)
+-- Each file fills in the table that it is given as `...`. It is loaded when that table is first used,
+-- so a feature costs nothing until then.
+local names_of = {}
+local unloaded = {__index = function(module, wanted)
+  sources[names_of[module]](require, setmetatable(module, nil))
+  return module[wanted]
+end}
+
+function require(name)
   local module = modules[name]
-  if module then return module end
-  module = setmetatable({}, {__index = function(self, wanted)
-    setmetatable(self, nil)
-    for key, value in pairs(sources[name](require)) do self[key] = value end
-    return self[wanted]
-  end})
-  modules[name] = module
+  if not module then
+    module = setmetatable({}, unloaded)
+    modules[name], names_of[module] = module, name
+  end
   return module
 end
 
@@ -52,13 +56,7 @@ end
 local function answer_for(blobs, value, named)
   if type(value) == 'table' and value.refused then return {value.refused, value.detail} end
   if not named then return {'', value} end
-  local names = {}
-  for name, given in pairs(named) do
-    local many = type(given) == 'table'
-    names[#names + 1], names[#names + 2] = name, many and #given or -1
-    for _, blob in ipairs(many and given or {given}) do blobs[#blobs + 1] = blob end
-  end
-  return {'', value or {}, names[1] and names or nil}
+  return {'', value, require('db').lay_out(named, blobs)}
 end
 
 local function extend(list, more)
@@ -81,7 +79,7 @@ local function transact(first, last, requests, alone)
       given[#given + 1] = answer_for(blobs, require(file)[name](requests[i][2]))
     end
     left = modules.chores and require('chores').run(alone) or {}
-    made_due = modules.due and require('due').list() or {}
+    made_due = modules.due and require('due').describe(require('due').jobs()) or {}
     commit = db.prepare()
   end, with_lines)
   if not ok then return problem end

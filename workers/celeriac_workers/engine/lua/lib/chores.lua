@@ -8,7 +8,7 @@ local clock = require('clock')
 local db = require('db')
 local keys = require('keys')
 
-local chores = {}
+local chores = ...
 
 -- A file's `stage` orders its chores. Those of the last stage are small, and are never put off.
 local LAST_STAGE = 4
@@ -68,5 +68,3 @@ function chores.run(none)
   end
   return left
 end
-
-return chores

@@ -7,8 +7,10 @@ local db = require('db')
 local jobs = require('jobs')
 local keys = require('keys')
 local limits = require('limits')
+local messages = require('messages')
 
-local claims = {stage = 1}
+local claims = ...
+claims.stage = 1
 
 local function claimant_of(token)
   return token:match('^(%w+):')
@@ -24,11 +26,21 @@ function claims.job(claim)
   return job and job.token == claim.token and job or nil
 end
 
-function claims.begin(job, token)
-  local claimant, held = claimant_of(token), job.id
-  if job.admitted then held = held .. ' ' .. table.concat(limits.start(job, token), ' ') end
+-- A job's id and its limits, or '-' for a message that is no job.
+function claims.held(token)
+  return keys.claims(claimant_of(token)):get(token)
+end
+
+function claims.hold(token, held)
+  local claimant = claimant_of(token)
   claims.claimant(claimant)
   keys.claims(claimant):set(token, held)
+end
+
+function claims.begin(job, token)
+  local held = job.id
+  if job.admitted then held = held .. ' ' .. table.concat(limits.start(job, token), ' ') end
+  claims.hold(token, held)
   jobs.move(job, 'running')
   job.token = token
 end
@@ -53,8 +65,6 @@ end
 
 -- The process that has this claim is gone, or has forgotten it.
 function claims.attend(token)
-  local job = claims.release(token)
-  if job then jobs.lose(job) end
+  local is_message, job = claims.held(token) == '-', claims.release(token)
+  if job then jobs.lose(job) elseif is_message then messages.lose(token) end
 end
-
-return claims

@@ -4,7 +4,8 @@
 local keys = require('keys')
 
 local time = redis.call('TIME')
-local clock = {now = time[1] * 1000 + math.floor(time[2] / 1000)}
+local clock = ...
+clock.now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local kept = keys.meta():doc('clock')
 if kept then
@@ -26,5 +27,3 @@ end
 function clock.since_tick()
   return clock.now - (kept and kept.seen or 0)
 end
-
-return clock

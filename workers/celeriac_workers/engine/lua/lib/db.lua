@@ -2,7 +2,8 @@
 -- and keep their changes here until `prepare`. Redis cannot undo a write, so all that can fail is
 -- done before the first one.
 
-local db = {prefix = KEYS[1]:sub(1, -#'meta' - 1)}
+local db = ...
+db.prefix = KEYS[1]:sub(1, -#'meta' - 1)
 
 -- A step's size is counted in documents. This many take Redis about 15 ms.
 local STEP = 1000
@@ -53,6 +54,21 @@ function db.listed(items)
   return items[1] and items or nil
 end
 
+-- Add named blobs to a reply's. Returns their names and counts, as main.lua describes them.
+function db.lay_out(named, blobs)
+  local names = {}
+  for name, given in pairs(named) do
+    local many = type(given) == 'table'
+    names[#names + 1], names[#names + 2] = name, many and #given or -1
+    if many then
+      for i = 1, #given do blobs[#blobs + 1] = given[i] end
+    else
+      blobs[#blobs + 1] = given
+    end
+  end
+  return names[1] and names or nil
+end
+
 -- Returns the function that writes.
 function db.prepare()
   local writes = {}
@@ -76,5 +92,3 @@ function db.prepare()
     for _, command in ipairs(afterwards) do redis.pcall(unpack(command)) end
   end
 end
-
-return db

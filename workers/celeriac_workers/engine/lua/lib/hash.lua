@@ -3,10 +3,11 @@
 
 local db = require('db')
 
+local hash = ...
 local Hash = {type = 'hash'}
 Hash.__index = Hash
 
-local function open(name)
+function hash.open(name)
   return db.track(setmetatable({name = name, stored = {}, changes = {}, docs = {}}, Hash))
 end
 
@@ -120,5 +121,3 @@ function Hash:list_writes(writes)
   if set[1] then writes[#writes + 1] = {'HSET', self.name, set} end
   if removed[1] then writes[#writes + 1] = {'HDEL', self.name, removed} end
 end
-
-return {open = open}

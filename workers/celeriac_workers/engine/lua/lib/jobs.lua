@@ -20,15 +20,16 @@ local rounds = require('rounds')
 local values = require('values')
 local windows = require('windows')
 
-local jobs = {stage = 1}
+local jobs = ...
+jobs.stage = 1
 local now = clock.now
-local round_of = {}
+local round_of, field_of = {}, {}
 
 local MAX_LOSSES = 4
 local UNKNOWN = ' Its outcome is unknown: it may or may not have taken effect. Check before repeating it.'
 
 local function adopt(round, field, job)
-  job.id, round_of[job] = round.id .. '-' .. field, round
+  job.id, round_of[job], field_of[job] = round.id .. '-' .. field, round, field
   return job
 end
 
@@ -46,6 +47,11 @@ end
 
 function jobs.round(job)
   return round_of[job]
+end
+
+-- Its index as text, or 'body'.
+function jobs.field(job)
+  return field_of[job]
 end
 
 function jobs.create(round, job)
@@ -213,5 +219,3 @@ function jobs.attend(id)
   job.due = nil
   if not job.recalled and not recall(job) then jobs.recalled(job, false) end
 end
-
-return jobs

@@ -4,19 +4,17 @@
 local db = require('db')
 local key_types = require('key_types')
 
-local keys = {}
+local keys = ...
 
-for name, kind in pairs(key_types.all) do
-  local opened
+setmetatable(keys, {__index = function(_, name)
+  local open, opened = require(key_types.of[name]).open, {}
   keys[name] = function(subject)
-    opened = opened or {}
     local key = opened[subject or '']
     if not key then
-      key = require(kind).open(subject and db.prefix .. name .. ':' .. subject or db.prefix .. name)
+      key = open(subject and db.prefix .. name .. ':' .. subject or db.prefix .. name)
       opened[subject or ''] = key
     end
     return key
   end
-end
-
-return keys
+  return keys[name]
+end})

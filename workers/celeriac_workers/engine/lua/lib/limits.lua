@@ -12,7 +12,8 @@ local jobs = require('jobs')
 local keys = require('keys')
 local windows = require('windows')
 
-local limits = {stage = 2}
+local limits = ...
+limits.stage = 2
 local now = clock.now
 
 local NOT_YET = 9e15  -- the start time of a job that is on its way
@@ -154,5 +155,3 @@ function limits.attend(name, timed)
   chores.clear('limits', name)
   if keys.taken(name):count() == 0 then keys.limits():remove(name) end
 end
-
-return limits

@@ -2,10 +2,11 @@
 
 local db = require('db')
 
+local list = ...
 local List = {type = 'list'}
 List.__index = List
 
-local function open(name)
+function list.open(name)
   return db.track(setmetatable({name = name, added = {}, dropped = 0}, List))
 end
 
@@ -45,5 +46,3 @@ function List:list_writes(writes)
   if self.added[1] then writes[#writes + 1] = {'RPUSH', self.name, self.added} end
   if self.dropped > 0 then writes[#writes + 1] = {'LTRIM', self.name, {self.dropped, -1}} end
 end
-
-return {open = open}

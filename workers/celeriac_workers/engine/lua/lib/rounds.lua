@@ -8,7 +8,8 @@ local jobs = require('jobs')
 local keys = require('keys')
 local values = require('values')
 
-local rounds = {stage = 1}
+local rounds = ...
+rounds.stage = 1
 
 function rounds.get(id)
   local round = keys.round(id):doc('round')
@@ -122,5 +123,3 @@ function rounds.attend(id)
   if not walked then return chores.add('rounds', id) end
   if round.disposable and round.open == 0 then rounds.delete(id) end
 end
-
-return rounds

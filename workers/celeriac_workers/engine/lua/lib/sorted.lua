@@ -2,10 +2,11 @@
 
 local db = require('db')
 
+local sorted = ...
 local Sorted = {type = 'zset'}
 Sorted.__index = Sorted
 
-local function open(name)
+function sorted.open(name)
   return db.track(setmetatable({name = name, changes = {}}, Sorted))
 end
 
@@ -83,5 +84,3 @@ function Sorted:list_writes(writes)
   if added[1] then writes[#writes + 1] = {'ZADD', self.name, added} end
   if removed[1] then writes[#writes + 1] = {'ZREM', self.name, removed} end
 end
-
-return {open = open}

@@ -4,10 +4,10 @@
 local jobs = require('jobs')
 local keys = require('keys')
 
-local values = {}
+local values = ...
 
 local function place(job, name)
-  return keys.data(jobs.round(job).id), name .. ':' .. (job.index or 'body')
+  return keys.data(jobs.round(job).id), name .. ':' .. jobs.field(job)
 end
 
 function values.get(job, name)
@@ -29,5 +29,3 @@ function values.set_pieces(job, name, pieces)
   end
   return size
 end
-
-return values

@@ -7,7 +7,8 @@ local jobs = require('jobs')
 local keys = require('keys')
 local rounds = require('rounds')
 
-local windows = {stage = 3}
+local windows = ...
+windows.stage = 3
 local FIRST_SIZE, LARGEST_SIZE = 32, 2048
 
 local function line_of(round, queue)
@@ -58,5 +59,3 @@ function windows.attend(id)
     end
   end
 end
-
-return windows

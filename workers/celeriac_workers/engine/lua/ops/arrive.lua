@@ -6,7 +6,7 @@ local db = require('db')
 local hooks = require('hooks')
 local keys = require('keys')
 
-local arrive = {}
+local arrive = ...
 local RECONNECT_GRACE = {restart = 2000, failover = 10000}
 
 function arrive.check(args)
@@ -24,5 +24,3 @@ function arrive.check(args)
   end
   server.run_id, server.durable = args.run_id, args.durable
 end
-
-return arrive

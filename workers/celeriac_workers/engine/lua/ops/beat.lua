@@ -7,7 +7,7 @@ local clock = require('clock')
 local db = require('db')
 local keys = require('keys')
 
-local beat = {}
+local beat = ...
 local now = clock.now
 
 local SILENCE = 30000  -- without a heartbeat, while still subscribed
@@ -50,6 +50,7 @@ function beat.retire(args)
   local tokens = keys.claims(args.claimant):fields()
   for _, token in ipairs(tokens) do chores.add('claims', token) end
   keys.workers():remove(args.claimant)
+  keys.serves():remove(args.claimant)
   if not tokens[1] then keys.claimants():remove(args.claimant) end
 end
 
@@ -76,5 +77,3 @@ function beat.fleet()
   end
   return {}, {about = about}
 end
-
-return beat

@@ -3,11 +3,11 @@
 
 local db = require('db')
 
-local broker = {}
+local broker = ...
 
 function broker.push(args)
   db.spend(#args.messages / 5)
-  db.afterwards(args.to_front and 'RPUSH' or 'LPUSH', args.queue, unpack(args.messages))
+  db.afterwards('LPUSH', args.queue, unpack(args.messages))
 end
 
 function broker.depth(args)
@@ -17,5 +17,3 @@ end
 function broker.broadcast(args)
   db.afterwards('PUBLISH', args.channel, args.message)
 end
-
-return broker

@@ -8,7 +8,7 @@ local jobs = require('jobs')
 local keys = require('keys')
 local values = require('values')
 
-local claim = {}
+local claim = ...
 local now = clock.now
 
 -- A job that has lost workers may be what kills them. So each process runs only a few such suspects
@@ -33,7 +33,8 @@ local function has_room_for_suspect(job, token)
   return true
 end
 
-local function begin(job, args)
+-- Claims the job, or moves it elsewhere.
+function claim.begin(job, args)
   local cancelled = job.index and jobs.round(job).cancelled
   if cancelled then return jobs.cancel(job, cancelled) end
   if SUSPECTS_AT_ONCE[job.losses] and not has_room_for_suspect(job, args.token) then
@@ -48,17 +49,21 @@ local function begin(job, args)
   if job.timeout then jobs.wake_at(job, now + job.timeout * 1000) end
 end
 
-function claim.take(args)
-  local job = jobs.get(args.job)
-  if job and job.state == 'queued' then begin(job, args) end
-  if not job or job.token ~= args.token then return end
+-- What the claimant is told. The shape is `Granted` in ops.py, and its blobs are added to `blobs`.
+function claim.grant(job, blobs)
   local grant = {
     scope = jobs.round(job).scope, name = job.name, kind = job.kind, attempt = job.attempt, failures = job.failures,
     needs_approval = job.needs_approval, cleared = job.cleared, safe = jobs.is_safe(job),
   }
-  local blobs = {input = values.get(job, 'in')}
-  hooks.brief(job, grant, blobs)
-  return grant, blobs
+  local named = {input = values.get(job, 'in')}
+  hooks.brief(job, grant, named)
+  return {job.id, job.kind or 'call', grant, db.lay_out(named, blobs)}
+end
+
+function claim.take(args)
+  local job, blobs = jobs.get(args.job), {}
+  if job and job.state == 'queued' then claim.begin(job, args) end
+  if job and job.token == args.token then return {granted = claim.grant(job, blobs)}, {blobs = blobs} end
 end
 
 -- The worker has no code for this job.
@@ -79,5 +84,3 @@ function claim.revoke(args)
   local job = jobs.get(args.job)
   if job and job.index then jobs.cancel(job, 'The call was revoked.') end
 end
-
-return claim

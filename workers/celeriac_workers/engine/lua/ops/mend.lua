@@ -4,7 +4,7 @@
 local chores = require('chores')
 local keys = require('keys')
 
-local mend = {}
+local mend = ...
 
 local function holds(cell)
   local key = keys[cell.key](cell.subject)
@@ -28,5 +28,3 @@ function mend.check(args)
   if args.chore then chores.put_off(args.chore) end
   return true
 end
-
-return mend

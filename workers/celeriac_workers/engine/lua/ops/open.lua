@@ -4,7 +4,7 @@ local claims = require('claims')
 local jobs = require('jobs')
 local rounds = require('rounds')
 
-local open = {}
+local open = ...
 
 function open.round(args)
   local job = claims.job(args.claim)
@@ -17,5 +17,3 @@ function open.round(args)
     if added and args.early then jobs.release(added) end
   end
 end
-
-return open

@@ -4,7 +4,7 @@
 local clock = require('clock')
 local db = require('db')
 
-local read = {}
+local read = ...
 
 function read.commands(args)
   local counts, found = {}, {}
@@ -34,5 +34,3 @@ end
 
 function read.ping()
 end
-
-return read

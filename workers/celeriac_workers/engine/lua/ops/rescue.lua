@@ -7,8 +7,9 @@ local db = require('db')
 local hooks = require('hooks')
 local jobs = require('jobs')
 local keys = require('keys')
+local messages = require('messages')
 
-local rescue = {}
+local rescue = ...
 local now = clock.now
 
 local SWEEP_EVERY = 400
@@ -28,6 +29,7 @@ end
 local function sweep(args)
   if clock.since_tick() < SWEEP_EVERY then return end
   beat.check_all(clock.tick())
+  messages.sweep_landings()
   local overdue = {}
   for _, name in ipairs(keys.queues():fields()) do
     resend(name, jobs.queue(name).taken - OVERTAKEN)
@@ -50,5 +52,3 @@ end
 function rescue.resend(args)
   resend(args.queue, now - UNCLAIMED)
 end
-
-return rescue

@@ -5,7 +5,7 @@ local clock = require('clock')
 local jobs = require('jobs')
 local values = require('values')
 
-local settle = {}
+local settle = ...
 
 local function verdict(act)
   return function(args)
@@ -58,5 +58,3 @@ end)
 settle.lost = verdict(function(job)
   jobs.lose(job)
 end)
-
-return settle

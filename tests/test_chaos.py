@@ -1,4 +1,4 @@
-"""Many runs under seeded faults. CHAOS_SEEDS=1,2,3 runs the long form, and the mutants."""
+"""Many runs under seeded faults. CHAOS_SEEDS=1,2,3 runs the long form."""
 
 import contextlib
 import json
@@ -14,9 +14,11 @@ import redis
 from celeriac import Conflict
 from celeriac.testing import Error, Reply, batch, call
 from celeriac.testing.waiting import wait_until
+from support.fleet import until
 
 SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "").split(",") if seed]
 ROUNDS = 3
+FAULTS = ("kill", "freeze", "restart_redis", "drop_messages", "double_messages")
 long_form = pytest.mark.skipif(not SEEDS, reason="set CHAOS_SEEDS to run the long form")
 
 
@@ -24,6 +26,7 @@ class Chaos:
     def __init__(self, fleet, seed):
         self.fleet, self.random, self.runs = fleet, random.Random(seed), []
         self.workers = [fleet.worker(), fleet.worker(), fleet.worker("-P", "prefork", "-c", "3")]
+        self.victims = []
         self.planned, self.sent, self.cancelled, self.api_errors = {}, {}, set(), 0
 
     def start_run(self):
@@ -71,17 +74,28 @@ class Chaos:
         self.sent.setdefault(run.id, []).append(f"message {sum(map(len, self.sent.values()))}.")
         run.send(self.sent[run.id][-1])
 
+    @contextlib.contextmanager
+    def busy_worker(self):
+        """One that is in the middle of a call, so that the fault is sure to hit something."""
+        gate = f"victim{len(self.victims)}"
+        run = self.fleet.start(batch(call("read", tag=gate, gate=gate), call("sleep", seconds=0)), "Done.")
+        self.victims.append(run)
+        self.fleet.noted(f"start {gate}")
+        [name] = until(lambda: [made.worker for made in run.calls()[:1] if made.state == "running"])
+        yield next((worker for worker in self.workers if worker.name == name), self.workers[0])
+        self.fleet.open(gate)
+
     def kill(self):
-        at = self.random.randrange(2)
-        self.workers[at].kill()
-        self.workers[at] = self.fleet.worker(wait=False)
+        with self.busy_worker() as worker:
+            worker.kill()
+        self.workers[self.workers.index(worker)] = self.fleet.worker(*worker.flags, wait=False)
 
     def freeze(self):
         """Long enough to be replaced: without its subscription, a worker looks dead within seconds."""
-        worker = self.random.choice(self.workers)
-        worker.signal(signal.SIGSTOP)
-        self.fleet.redis.client.client_kill_filter(_type="pubsub")
-        time.sleep(3.5)  # The length of the fault, and no wait for anything.
+        with self.busy_worker() as worker:
+            worker.signal(signal.SIGSTOP)
+            self.fleet.redis.client.client_kill_filter(_type="pubsub")
+            time.sleep(3.5)  # The length of the fault, and no wait for anything.
         worker.signal(signal.SIGCONT)
 
     def restart_redis(self):
@@ -107,9 +121,8 @@ class Chaos:
             lambda client, queue: [client.lpush(queue, message) for message in client.lrange(queue, 0, -1)]
         )
 
-    def play(self, runs, faults, patience):
-        kinds = [self.kill, self.freeze, self.restart_redis, self.drop_messages, self.double_messages]
-        schedule = [kinds[n % len(kinds)] for n in range(faults)]
+    def play(self, runs, faults, patience, kinds):
+        schedule = [getattr(self, kinds[n % len(kinds)]) for n in range(faults)]
         self.random.shuffle(schedule)
         for done, fault in enumerate(schedule, 1):
             self.start_run()
@@ -122,7 +135,7 @@ class Chaos:
 
         def all_done():
             self.act_as_people()
-            return all(run.status == "done" for run in self.runs)
+            return all(run.status == "done" for run in self.runs + self.victims)
 
         wait_until(all_done, "every run to end", patience)
 
@@ -130,6 +143,7 @@ class Chaos:
         started = Counter(
             entry.removeprefix("start ") for entry in self.fleet.ledger if entry.startswith("start ")
         )
+        self.fleet.audit()
         assert self.fleet.claude.rejected == [] and self.api_errors
         for run in self.runs:
             assert run.result(0) == f"{run.id} done"
@@ -152,9 +166,9 @@ class Chaos:
                 assert json.dumps(messages).count(text) == 1
 
 
-def survive(fleet, seed, runs, faults, patience=120):
+def survive(fleet, seed, runs, faults, patience=120, kinds=FAULTS):
     chaos = Chaos(fleet, seed)
-    chaos.play(runs, faults, patience)
+    chaos.play(runs, faults, patience, kinds)
     chaos.check()
 
 
@@ -169,12 +183,12 @@ def test_long(own, seed):
     survive(own, seed, runs=200, faults=30)
 
 
-@long_form
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("safeguard", ["fencing", "rescuer"])
-def test_it_fails_without(own, safeguard):
-    own.spec, own.env["MUTANT"] = "support.mutant:app", safeguard
-    with pytest.raises((AssertionError, TimeoutError), match=r"outcomes|every run to end") as failure:
-        survive(own, seed=0, runs=100, faults=15, patience=45)
-    print(failure.value)
+@pytest.mark.parametrize(
+    ("safeguard", "fault", "sign"),
+    [("fencing", "freeze", "open is|every run to end"), ("rescuer", "kill", "every run to end")],
+)
+def test_it_fails_without(own, safeguard, fault, sign):
+    own.mutate(safeguard)
+    with pytest.raises((AssertionError, TimeoutError), match=sign):
+        survive(own, seed=0, runs=8, faults=2, patience=15, kinds=[fault])
     own.claude.rejected.clear()

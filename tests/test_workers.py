@@ -2,7 +2,6 @@
 
 import base64
 import json
-import threading
 from collections import Counter
 
 import pytest
@@ -11,7 +10,7 @@ from celeriac.testing import batch, call
 from celeriac_workers.celery import messages
 from celeriac_workers.engine.schema import Due, DueJob, Kind
 from support import shop
-from support.fleet import PATIENCE, unique, until
+from support.fleet import PATIENCE, task_events, unique, until
 
 
 def test_a_batch_spreads_over_all_slots_and_full_slots_do_not_hold_up_turns(own):
@@ -64,25 +63,14 @@ def test_a_rolling_deploy_leaves_a_new_tool_to_the_worker_that_has_it(own, monke
 @pytest.mark.parametrize("pool", ["ours", "prefork"])
 def test_task_events_name_the_tool_and_the_run_and_keep_secrets_out(own, pool):
     worker = own.worker("-l", "info") if pool == "ours" else own.worker("-c", "2", "-l", "info", stock=True)
-    seen, state = [], own.app.celery.events.State()
-    with own.app.celery.connection() as connection:
-        receiver = own.app.celery.events.Receiver(
-            connection, handlers={"*": lambda e: (seen.append(e), state.event(e))}
+    with task_events(own.app) as (seen, state):
+        calls = batch(
+            call("login", user="ann", password="hunter2", spare='{"password": "hunter2"}'),
+            call("fail", message="x" * 50 + "error-secret"),
         )
-        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
-        thread.start()
-        try:
-            until(lambda: seen)
-            calls = batch(
-                call("login", user="ann", password="hunter2", spare='{"password": "hunter2"}'),
-                call("fail", message="x" * 50 + "error-secret"),
-            )
-            run = own.start(calls, "Done.", context={"token": "context-secret"})
-            own.finish(run)
-            until(lambda: sum(task.ready for task in list(state.tasks.values())) == 4)
-        finally:
-            receiver.should_stop = True
-            thread.join()
+        run = own.start(calls, "Done.", context={"token": "context-secret"})
+        own.finish(run)
+        until(lambda: sum(task.ready for task in list(state.tasks.values())) == 4)
     tasks = {task.name: task for task in state.tasks.values()}
     assert {name: task.state for name, task in tasks.items()} == {
         "clerk.turn": "SUCCESS",

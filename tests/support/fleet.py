@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import subprocess
 import sys
+import threading
 
 from celeriac import Celeriac
 from celeriac.runs.reasons import why_waiting
@@ -61,7 +62,8 @@ class Fleet(contextlib.ExitStack):
         """Of every app in this Redis, if that is still up."""
         if self.redis.process.alive:
             for key in self.redis.client.scan_iter("celeriac:{*}:ids", count=10_000):
-                assert differences(key.decode().split(":")[1].strip("{}"), self.url) == []
+                found = differences(key.decode().split(":")[1].strip("{}"), self.url)
+                assert not found, "\n".join(found[:20])
 
     def _reply(self, transcript):
         return pick(self.scripts[transcript.prompt], transcript)
@@ -118,7 +120,7 @@ class Fleet(contextlib.ExitStack):
             cwd=cwd,
             name=name,
         )
-        worker.name = f"{name}@test"
+        worker.name, worker.flags = f"{name}@test", flags
         self.workers.append(worker)
         return self.ready(worker) if wait else worker
 
@@ -134,6 +136,11 @@ class Fleet(contextlib.ExitStack):
             self.ready(worker)
             for worker in [self.worker(*flags, wait=False, **options) for _ in range(count)]
         ]
+
+    def mutate(self, safeguard):
+        """Workers that start from now on lack it. See `mutant.py`."""
+        self.env |= {"MUTANT": safeguard, "MUTATED": self.spec.partition(":")[0]}
+        self.spec, self.audited = "support.mutant:app", False
 
     def restart_everything(self):
         for worker in self.workers:
@@ -166,6 +173,24 @@ class Fleet(contextlib.ExitStack):
 
     def why(self, run):
         return engine_loop.wait(why_waiting(self.app.store, self.doc(run)))
+
+
+@contextlib.contextmanager
+def task_events(app):
+    """Yields the events that Flower would get, and the state that it would make of them."""
+    seen, state = [], app.celery.events.State()
+    with app.celery.connection() as connection:
+        receiver = app.celery.events.Receiver(
+            connection, handlers={"*": lambda e: (seen.append(e), state.event(e))}
+        )
+        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
+        thread.start()
+        try:
+            until(lambda: seen)
+            yield seen, state
+        finally:
+            receiver.should_stop = True
+            thread.join()
 
 
 def until(condition):

@@ -1,23 +1,54 @@
-"""The shop, with the safeguard named in MUTANT taken out of the script."""
+"""The app in the module MUTATED, with the safeguard named in MUTANT taken out."""
 
-import hashlib
+import importlib
 import os
 
-from celeriac.store.run_store import SCRIPT
-from support.shop import app as app
+from celeriac.store.script import SCRIPT
+from celeriac_workers.celery.backend import RoundBackend
 
-CHANGES = {
+LUA = {
     "fencing": [
-        (
-            "job.token == args.token and job or nil",
-            "(job.token == args.token or args.verdict) and job or nil",
-        ),
-        ("local job = holders.release(args)\n", "local job = holders.release(args) or jobs.claimed(args)\n"),
+        ("settle", "claims.release(args.token)", "claims.release(args.token) or jobs.get(args.job or '')"),
     ],
-    "rescuer": [("local overdue = sweep(args)", "local overdue = nil")],
+    "rescuer": [("rescue", "local overdue = sweep(args)", "local overdue = nil")],
+    # What release 0.1 did: once a turn's claim had written the batch's documents out, a limit that
+    # then let a job in did not count it.
+    "saved_limits": [
+        ("turn", "  grant.calls,", "  require('db').wrote_early = true\n  grant.calls,"),
+        (
+            "limits",
+            "  limits.take(job)\n",
+            "  limits.take(job)\n  if db.wrote_early then limits.give_back(job) end\n",
+        ),
+    ],
 }
-for old, new in CHANGES[os.environ["MUTANT"]]:
-    for kind, source in SCRIPT.sources.items():
-        assert old in source
-        SCRIPT.sources[kind] = source.replace(old, new)
-        SCRIPT.digests[kind] = hashlib.sha1(SCRIPT.sources[kind].encode()).hexdigest()
+name = os.environ["MUTANT"]
+files = dict(SCRIPT.files)
+for file, old, new in LUA.get(name, ()):
+    assert old in files[file]
+    files[file] = files[file].replace(old, new)
+SCRIPT.assemble(files)
+
+if name == "fencing":  # A verdict names its job, so that it lands with no claim behind it.
+    from celeriac_workers.engine.claims import Claimant
+
+    settle = Claimant.settle
+
+    class Unfenced:
+        def __init__(self, verdict, job):
+            self.verdict, self.job = verdict, job
+
+        def op(self, token):
+            if op := self.verdict.op(token):
+                op.request = op.request.replace(b'{"token"', b'{"job":"%b","token"' % self.job.encode())
+            return op
+
+    Claimant.settle = lambda self, claim, verdict, then=None: settle(
+        self, claim, Unfenced(verdict, claim.job), then
+    )
+if name == "chord_hook":
+    del RoundBackend.on_chord_part_return
+if name == "apply_chord":
+    RoundBackend.apply_chord = lambda *args, **options: None
+
+app = importlib.import_module(os.environ["MUTATED"]).app

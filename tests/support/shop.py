@@ -126,6 +126,7 @@ def make(name="shop", url=None, **options):
         return found | {
             "group": request.group,
             "chord": request.chord["task"],
+            "task": request.id,
             "has_key": "ANTHROPIC_API_KEY" in os.environ,
         }
 

@@ -132,7 +132,7 @@ def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> I
         else:
             doc.parent = doc.call = None  # A sub-agent that is exported alone stands alone.
             yield ops.begin_import(
-                importer=importer, run=doc, spec=spec, context=run.context.encode() or None
+                importer=importer, run=doc, spec=spec, context=run.context.encode() or None, takes_over=moving
             )
         depths[facts.id] = doc.depth
         for key, items in ((keys.log, run.log), (keys.inbox, run.inbox), (keys.events, run.events)):

@@ -175,7 +175,9 @@ class Importer(Struct):
 
 
 @op("imports.begin", new_work=True)
-def begin_import(*, importer: Importer, run: RunDoc, spec: bytes, context: bytes | None) -> None:
+def begin_import(
+    *, importer: Importer, run: RunDoc, spec: bytes, context: bytes | None, takes_over: bool
+) -> None:
     """Refused with `exists` or `busy`. The steps below are then refused with `abandoned`."""
 
 

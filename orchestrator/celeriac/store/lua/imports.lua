@@ -49,6 +49,7 @@ function imports.begin(args)
   local id, token = args.importer.root, args.importer.token
   local taken = runs.get(id)
   if taken and (taken.importer == token or is_finished(args)) then return end
+  if taken and taken.importer and args.takes_over then prune.remove(taken) end
   if taken then return db.refuse(runs.visible(id) and 'exists' or 'busy', id) end
   local root = put_run(id, args)
   root.importer = token

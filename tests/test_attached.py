@@ -8,7 +8,7 @@ import pytest
 from celeriac.testing import Reply, batch, call
 from support import theirs
 from support.fleet import PATIENCE, until
-from support.servers import ROOT, Process, free_port, listening
+from support.servers import ROOT, Process, RedisServer, free_port, listening
 
 
 @pytest.fixture
@@ -155,3 +155,22 @@ app.agent("clerk", tools=[query])
     worker = own.worker("-c", "1", *flags)
     prompt = own.script(batch(*[call("query", n=1)] * 3), lambda t: str(t.outputs))
     assert own.cli("run", "clerk", prompt) == "[True, True, True]\n" and "Traceback" not in worker.log
+
+
+def test_a_worker_that_serves_none_of_our_queues_does_not_notice_us(own):
+    broker = RedisServer(own.folder / "broker")
+    own.callback(broker.kill)
+    celery = attach(own, broker.url)
+    own.redis.kill()
+    unconcerned, concerned = (
+        own.worker("-P", "threads", "-Q", queue, "-l", "info", stock=True, wait=False)
+        for queue in ("emails", "work")
+    )
+    for worker, queue in ((unconcerned, "emails"), (concerned, "work")):
+        celery.tasks["retried"].apply_async(kwargs={"step": 2}, queue=queue)
+        worker.wait_for(lambda worker=worker: "succeeded" in worker.log, "the task")
+    concerned.kill()
+    own.redis.start()
+    celery.tasks["retried"].apply_async(kwargs={"step": 2}, queue="emails")
+    until(lambda: unconcerned.log.count("succeeded") == 2)
+    assert len(own.redis.client.client_list()) == 1 and "Redis at" not in unconcerned.log

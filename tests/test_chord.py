@@ -9,9 +9,7 @@ from celeriac import RunFailed
 from celeriac.testing import batch, call
 from celeriac_workers.celery.backend import RoundBackend
 from support import shop
-from support.fleet import PATIENCE, task_events, until
-
-POOLS = {"ours": (), "prefork": ("-P", "prefork", "-c", "2"), "threads": ("-P", "threads", "-c", "2")}
+from support.fleet import PATIENCE, POOLS, task_events, until
 
 
 def test_celerys_own_chord_has_the_backend_open_the_round(celeriac_harness, monkeypatch):

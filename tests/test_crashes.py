@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 from celeriac.testing import Reply, batch, call
-from support.fleet import PATIENCE, pending, until
-
-POOLS = {"ours": (), "prefork": ("-P", "prefork", "-c", "4"), "threads": ("-P", "threads", "-c", "4")}
+from support.fleet import PATIENCE, POOLS, pending, until
 
 
 def three_kinds():

@@ -17,8 +17,9 @@ from celeriac.store.script import SCRIPT
 from celeriac_workers.engine import ops as engine_ops
 from celeriac_workers.engine.client import OpClient
 from celeriac_workers.engine.location import Location
-from celeriac_workers.engine.op import OpFailed, op
+from celeriac_workers.engine.op import op
 from celeriac_workers.engine.script import Script
+from celeriac_workers.errors import OpFailed
 from celeriac_workers.loops import engine_loop
 from support.servers import RedisServer
 

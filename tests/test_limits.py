@@ -2,8 +2,11 @@
 
 import itertools
 
+import pytest
+
+from celeriac import InvalidInput
 from celeriac.testing import batch, call
-from support.fleet import PATIENCE, unique, until
+from support.fleet import PATIENCE, pending, reaches, unique, until
 
 
 def most_at_once(ledger, stem):
@@ -26,7 +29,12 @@ def test_concurrency_holds_across_runs_and_workers(fleet):
 def test_a_limit_can_count_per_tenant(fleet):
     stem = unique()
     runs = [
-        fleet.start(call("per_tenant", tag=f"{stem}{tenant}", gate=stem), "Done.", context={"tenant": tenant})
+        fleet.start(
+            call("per_tenant", tag=f"{stem}{tenant}", gate=stem),
+            "Done.",
+            agent="landlord",
+            context={"tenant": tenant},
+        )
         for tenant in ("a", "a", "b")
     ]
     fleet.noted(f"start {stem}a", f"start {stem}b")
@@ -104,3 +112,85 @@ def test_a_limit_that_has_lapsed_is_forgotten_with_its_timer(own):
         )
     )
     assert "Redis" not in own.workers[0].log
+
+
+def test_a_limit_holds_beside_a_hundred_other_runs(own):
+    own.worker()
+    limited = own.start(batch(*[call("two_at_once", tag="t", seconds=0.01)] * 150), "Done.")
+    for run in [limited, *(own.start(*[call("echo")] * 5, "Done.", agent="reader") for _ in range(100))]:
+        run.result(PATIENCE)
+    assert most_at_once(own.ledger, "t") == 2
+
+
+@pytest.mark.parametrize("context", [None, {"tenant": None}, {"Tenant": "a"}])
+def test_a_run_that_does_not_say_whose_limit_it_counts_under_is_refused(fleet, context):
+    for start in (
+        fleet.shop.landlord.start,
+        fleet.shop.landlord.s,
+        fleet.app.agent(unique(), tools=["lodger"]).start,
+    ):
+        with pytest.raises(InvalidInput, match="per 'tenant'"):
+            start("Hello.", context=context)
+
+
+def test_only_code_that_runs_holds_a_key_against_other_runs_and_a_waiting_call_names_its_holder(own):
+    own.worker()
+    asking = own.start(batch(call("gated_keyed", tag="k1", gate="go"), call("keyed", tag="k2")), "Done.")
+    reaches(asking, "waiting")
+    own.answer(call("keyed", tag="k3"))
+    saved = asking.export()
+    asking.cancel()
+    own.app.prune(status="cancelled")
+    own.app.import_run(saved)
+    own.answer(call("keyed", tag="k4"))
+    asking.resume()
+    asking.approve(holder := pending(asking)[0].id)
+    own.noted("start k1")
+    behind = own.start(call("keyed", tag="k5"), "Done.")
+    until(lambda: f"held by call {holder} (gated_keyed) of run {asking.id}" in (behind.reason or ""))
+    own.open("go")
+    own.finish(behind), own.finish(asking)
+    assert [entry[-2:] for entry in own.ledger[::2]] == ["k3", "k4", "k1", "k5", "k2"]
+
+
+def keyed_sub_agent(fleet, key, *replies):
+    fleet.scripts[prompt := unique() + key] = replies
+    return call("keyed_helper", prompt=prompt)
+
+
+def test_a_sub_agent_shares_its_key_with_its_own_calls_and_holds_it_against_others(own):
+    own.worker()
+    inner = batch(call("keyed", tag="k1", gate="go"), call("keyed", tag="k2"))
+    run = own.start(keyed_sub_agent(own, "k", inner, "Helped."), "Done.")
+    own.noted("start k1")
+    other = own.start(call("keyed", tag="k3"), "Done.")
+    until(lambda: "keyed_helper" in (other.reason or ""))
+    own.open("go")
+    own.finish(run), own.finish(other)
+    assert own.ledger == [f"{step} k{n}" for n in (1, 2, 3) for step in ("start", "end")]
+
+
+def test_sub_agents_that_each_need_the_others_key_end_with_a_clear_error(own):
+    own.worker()
+    calls = [
+        keyed_sub_agent(
+            own, mine, call("write", tag=mine, gate="go"), call("keyed", tag=theirs), lambda t: t.results[0]
+        )
+        for mine, theirs in ("ab", "ba")
+    ]
+    run = own.start(batch(*calls), "Done.")
+    own.noted("start a", "start b")
+    own.open("go")
+    refused, ran = sorted(own.finish(run).outputs)
+    assert "neither could ever go on" in refused and ran in "ab"
+
+
+def test_a_sub_agents_limit_is_held_until_its_tools_code_has_stopped(own):
+    own.worker()
+    first = own.start(keyed_sub_agent(own, "k", call("write", tag="w", gate="go")), "Done.")
+    own.noted("start w")
+    first.cancel()
+    second = own.start(keyed_sub_agent(own, "k", "Helped."), "Done.")
+    until(lambda: "(write)" in (second.reason or ""))
+    own.open("go")
+    assert own.finish(second).results == ["Helped."]

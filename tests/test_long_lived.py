@@ -2,9 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pydantic
 import pytest
 
-from celeriac import Budget, Conflict, NotFound, RunCancelled, RunFailed, RunPaused
+from celeriac import Budget, Celeriac, Conflict, DefinitionError, NotFound, RunCancelled, RunFailed, RunPaused
 from celeriac.testing import Reply, batch, call
 from support.fleet import PATIENCE, pending, reaches, unique, until
 from support.shop import Report
@@ -251,3 +252,114 @@ def test_times_far_off_leave_the_run_readable(fleet):
     )
     until(lambda: [made.state for made in run.calls()] == ["waiting", "waiting", "done"])
     assert len(run.pending()) == 1 and len(fleet.why(run)) == 2
+
+
+def test_a_decision_that_arrives_again_does_not_answer_the_next_question(fleet):
+    tag = unique()
+    run = fleet.start(call("pay", tag=tag, gate=tag), "Done.")
+    [first] = pending(run)
+    run.approve(first.id, by="ann")
+    [second] = until(lambda: [asked for asked in run.pending() if asked.why == "lost"])
+    run.approve(first.id, by="ann")
+    with pytest.raises(Conflict, match="approved by ann"):
+        run.deny(first.id)
+    assert run.pending() == [second]
+    assert [event.call_id for event in run.events(follow=False) if event.type == "call_waiting"] == [
+        first.id,
+        second.id,
+    ]
+    fleet.open(tag)
+    for _ in range(2):
+        run.approve(second.id)
+    fleet.finish(run)
+    assert fleet.ledger.count(f"start {tag}") == 2
+    assert [decision.question for decision in run.calls()[0].decisions] == [1, 2]
+
+
+def test_a_sub_agents_approval_arrives_in_its_parents_events(fleet):
+    run = fleet.start(call("helper", prompt=fleet.script(call("gated", tag=unique()), "Approved.")), "Done.")
+    asked_by = []
+    for event in run.events():
+        if event.type == "call_waiting" and event.why == "approval":
+            asked_by.append((event.sub_agent, event.sub_run))
+            run.approve(event.call_id)
+    assert asked_by == [("helper", run.children()[0].id)] and run.result(0) == "Done."
+
+
+def test_turns_never_overshoot_and_no_sub_agent_starts_that_the_budget_cannot_pay(fleet):
+    child = fleet.script(Reply("Helped.", seconds=0.05))
+    run = fleet.start(batch(*[call("helper", prompt=child)] * 100), "Done.", agent="thrifty")
+    for turns in (3, 40):
+        reaches(run, "paused")
+        asked = sum(request.prompt == child for request in list(fleet.claude.requests))
+        assert (run.usage.turns, asked, len(run.children())) == (turns, turns - 1, turns - 1)
+        run.resume(Budget(turns=40 if turns == 3 else 200))
+    assert (fleet.finish(run).outputs, run.usage.turns) == (["Helped."] * 100, 102)
+
+
+def test_tokens_overshoot_by_at_most_one_turn_when_turns_are_alike(fleet):
+    child = fleet.script(Reply("Helped.", seconds=0.05))
+    run = fleet.start(
+        call("echo"),
+        call("echo"),
+        call("echo"),
+        batch(*[call("helper", prompt=child)] * 100),
+        "Done.",
+        agent="thrifty",
+    )
+    reaches(run, "paused")
+    run.resume(Budget(turns=999, tokens=60_000))
+    with pytest.raises(RunPaused, match="tokens="):
+        run.result(PATIENCE)
+    until(lambda: {sub.status for sub in run.children()} <= {"done", "paused"})
+    assert 60_000 <= run.usage.tokens < 60_000 + max(sub.usage.tokens for sub in run.children())
+
+
+@pytest.mark.parametrize("deploy", ["SHOP_WITHDRAWS", "SHOP_REMOVES"])
+def test_a_tool_that_a_deploy_took_from_the_agent_no_longer_runs(own, deploy):
+    old = own.worker()
+    run = own.start(call("gated", tag="approved before"), call("write", tag="w"), "Done.")
+    [asked] = pending(run)
+    old.kill()
+    own.worker(
+        env={"SHOP_WITHDRAWS": "gated", deploy: "write" if deploy == "SHOP_REMOVES" else "gated write"}
+    )
+    run.approve(asked.id)
+    own.finish(run)
+    assert ["withdrawn" in made.error for made in run.calls()] == [True, True] and own.ledger == []
+
+
+def test_a_run_keeps_its_model_and_parameters_but_stores_no_token(own):
+    servers = [
+        {"type": "url", "name": "crm", "url": "https://crm.example", "authorization_token": "secret-token"}
+    ]
+    (own.folder / "deployed.py").write_text(
+        "from celeriac import Celeriac\napp = Celeriac('shop')\n"
+        f"app.agent('a', model='claude-haiku-5-5', max_tokens=7, mcp_servers={servers!r})"
+    )
+    agent = own.app.agent("a", model="claude-sonnet-5-6", max_tokens=900, mcp_servers=servers)
+    run = agent.start(own.script("Done."))
+    own.spec = "deployed:app"
+    own.worker()
+    run.result(PATIENCE)
+    body = own.claude.requests[0].body
+    assert (body["model"], body["max_tokens"], body["mcp_servers"]) == ("claude-sonnet-5-6", 900, servers)
+    assert "secret-token" not in run.export()
+
+
+def test_an_answer_of_an_earlier_type_raises_our_error_and_a_childs_answer_is_typed(celeriac_harness):
+    app = Celeriac()
+    lead = app.agent("lead", tools=[app.agent("judge", output=Report)])
+    answer = '{"title": "A", "score": 1}'
+    harness = celeriac_harness(
+        app, lambda t: answer if t.turn or t.prompt == "Judge." else call("judge", prompt="Judge.")
+    )
+    run = lead.start("Go.")
+    run.result(PATIENCE)
+    [child] = run.children()
+    assert child.result() == Report(title="A", score=1)
+    later = Celeriac(url=harness.app.binding.locate().url)
+    later.agent("judge", output=pydantic.create_model("Longer", __base__=Report, author=str))
+    with pytest.raises(DefinitionError, match="author: Field required"):
+        later.run(child.id).result()
+    later.binding.disconnect()

@@ -37,9 +37,7 @@ class Walk:
 
     def __init__(self, fleet, seed):
         self.fleet, self.seed, self.random = fleet, seed, random.Random(seed)
-        fleet.shop = mix.make(fleet.url)
-        fleet.app, fleet.claude.script = fleet.shop.app, self.reply
-        fleet.callback(fleet.app.binding.disconnect)
+        fleet.claude.script = self.reply
         self.serial = itertools.count()
         self.runs, self.sent, self.turns_allowed, self.rate_starts = [], {}, {}, {}
 
@@ -212,7 +210,7 @@ class Walk:
 
 
 def walk(fleet, seed, mutant=None):
-    fleet.spec = "support.mix:app"
+    fleet.serve(mix)
     if mutant:
         fleet.mutate(mutant)
     walker = Walk(fleet, seed)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -10,16 +11,17 @@ from celery import current_task
 
 from celeriac import inputs
 from celeriac.builtins import batch
+from celeriac.builtins.delegate import SubAgent
 from celeriac.claude import params as parameters
 from celeriac.claude.prices import price_of
-from celeriac.errors import DefinitionError
+from celeriac.errors import DefinitionError, InvalidInput
 from celeriac.runs.run import Run
 from celeriac.store.budgets import DEFAULT_BUDGET, Budget
 from celeriac.store.run_store import RunStore
 from celeriac.store.runs import NewRun, Start
 from celeriac.store.schema import RunConfig, new_id
 from celeriac.store.spec import Spec, digest_of
-from celeriac.turn.turn import Setup
+from celeriac.turn.setup import Setup
 from celeriac_workers import telemetry
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.engine.claims import Claim
@@ -39,11 +41,33 @@ class Definition:
     system: list[dict[str, Any]] | None
     tools: Sequence["Tool | ToolSource | dict[str, Any]"]
     """Ours, servers that list theirs, and the API's own."""
-    sub_agents: Sequence["Agent[Any]"]
     setup: Setup
     budget: Budget
     results_bytes: int
     notify: str | None
+
+    @cached_property
+    def sub_agents(self) -> list["Agent[Any]"]:
+        return [tool.agent for tool in self.tools if isinstance(tool, SubAgent)]
+
+    @cached_property
+    def context_keys(self) -> set[str]:
+        """Those that a limit is counted `per`, here or in a sub-agent."""
+        own = (
+            tool.options.per if isinstance(tool, Tool) else getattr(tool, "per", None) for tool in self.tools
+        )
+        return set(filter(None, own)).union(*(agent.definition.context_keys for agent in self.sub_agents))
+
+    def encode_context(self, context: Mapping[str, Any] | None) -> bytes:
+        encoded = inputs.encode_context(context)
+        given = msgspec.json.decode(encoded or b"{}") if self.context_keys else {}
+        if missing := sorted(key for key in self.context_keys if given.get(key) is None):
+            raise InvalidInput(
+                f"A tool of the agent '{self.name}' has a limit per {missing[0]!r}, and context= does "
+                "not say "
+                f"whose run this is. Pass context={{{missing[0]!r}: ...}}."
+            )
+        return encoded
 
     def unpriced_model(self) -> str | None:
         below = (agent.definition.unpriced_model() for agent in self.sub_agents)
@@ -92,7 +116,7 @@ class Agent(Generic[Output]):
         self, prompt: inputs.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
     ) -> Run[Output]:
         """Returns at once. The same `id` twice starts one run. Tools see `context`; Claude does not."""
-        start = self._prepare(prompt, id, context)
+        start = self._prepare(prompt, id, self.definition.encode_context(context))
         engine_loop.wait(self._store(start))
         return self._run(start.id)
 
@@ -102,9 +126,9 @@ class Agent(Generic[Output]):
         # Attachments are read and shrunk, which takes too long for the caller's loop.
         plain = isinstance(prompt, str)
         start = (
-            self._prepare(prompt, id, context)
+            self._prepare(prompt, id, self.definition.encode_context(context))
             if plain
-            else await asyncio.to_thread(self._prepare, prompt, id, context)
+            else await asyncio.to_thread(self._prepare, prompt, id, self.definition.encode_context(context))
         )
         await engine_loop.wait_async(self._store(start))
         return self._run(start.id)
@@ -120,7 +144,7 @@ class Agent(Generic[Output]):
         """Start when Django's transaction commits, and not at all if it rolls back."""
         from django.db import transaction
 
-        start = self._prepare(prompt, id, context)
+        start = self._prepare(prompt, id, self.definition.encode_context(context))
         transaction.on_commit(lambda: engine_loop.wait(self._store(start)), using=using)
         return self._run(start.id)
 
@@ -133,7 +157,7 @@ class Agent(Generic[Output]):
         """
         given = {
             "prompt": [] if prompt is None else inputs.to_blocks(prompt),
-            "context": inputs.encode_context(context).decode(),
+            "context": self.definition.encode_context(context).decode(),
         }
         return self._starter.signature(
             (),
@@ -147,13 +171,13 @@ class Agent(Generic[Output]):
 
     async def start_for(self, claim: Claim[Any], prompt: str) -> None:
         """As a sub-agent. It is part of a run under way, so it outlasts an outage and a full Redis."""
-        start = await self._complete(self._prepare(prompt, claim.job, None))
+        start = await self._complete(self._prepare(prompt, claim.job, b""))
         await self._home.store().patient.runs.start_sub_agent(claim, start)
 
     def _run(self, run_id: str) -> Run[Output]:
         return self._home.handle(run_id, self.name)
 
-    def _prepare(self, prompt: inputs.Prompt, id: str | None, context: Mapping[str, Any] | None) -> _Start:
+    def _prepare(self, prompt: inputs.Prompt, id: str | None, context: bytes) -> _Start:
         run_id = new_id() if id is None else inputs.check_id(id)
         about = {
             "gen_ai.provider.name": "anthropic",
@@ -163,9 +187,7 @@ class Agent(Generic[Output]):
         request = current_task.request if current_task and current_task.request.id else None
         lineage = (request.root_id or request.id, request.id) if request else (None, None)
         with telemetry.span("invoke_agent", self.name, about) as span:
-            return _Start(
-                run_id, inputs.to_blocks(prompt), inputs.encode_context(context), span.carrier(), lineage
-            )
+            return _Start(run_id, inputs.to_blocks(prompt), context, span.carrier(), lineage)
 
     async def _store(self, start: _Start) -> None:
         await self._home.store().start(await self._complete(start))

@@ -2,16 +2,14 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
-import msgspec
 from celery import Celery, Signature, Task
 
-from celeriac import inputs
+from celeriac import as_task, inputs
 from celeriac.agent import Agent, Definition
 from celeriac.builtins import notify as notices
 from celeriac.claude.client import ClientFactory, default_client
@@ -19,7 +17,7 @@ from celeriac.claude.output import OutputType
 from celeriac.claude.params import check_params, check_system
 from celeriac.claude.prices import Price
 from celeriac.claude.request import DEFAULT_MODEL
-from celeriac.errors import ConfigError, DefinitionError, InvalidInput, RedisFull, RedisUnavailable
+from celeriac.errors import ConfigError, DefinitionError, InvalidInput
 from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
@@ -30,7 +28,7 @@ from celeriac.store.schema import RunDoc
 from celeriac.store.script import SCRIPT
 from celeriac.store.turns import TurnGrant
 from celeriac.turn.gather import DEFAULT_RESULTS_BYTES
-from celeriac.turn.turn import Setup
+from celeriac.turn.setup import Setup
 from celeriac_workers.celery import lifecycle
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.handlers import Handlers
@@ -39,7 +37,6 @@ from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.schema import Kind
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.telemetry import log
 from celeriac_workers.tools.options import ToolOptions, check_name
 from celeriac_workers.tools.toolbox import ToolSource
 
@@ -86,24 +83,22 @@ class Celeriac:
         self._local_url: str | None = None
         registry = self.registry = Registry(lambda: self.binding, celery, client or default_client)
         handlers = Handlers(
-            SCRIPT,
-            {Kind.TURN: TurnGrant},
-            registry.job_names,
-            registry.find_handler,
-            registry.describe_worker,
-            registry.wait_until_usable,
-            age,
+            script=SCRIPT,
+            grant_types={Kind.TURN: TurnGrant},
+            names=registry.job_names,
+            find=registry.find_handler,
+            queues=registry.queues,
+            job_of_task=as_task.job_of,
+            describe=registry.describe_worker,
+            wait_until_usable=registry.wait_until_usable,
+            retention=age,
         )
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
         self.celery = self.binding.celery
         lifecycle.watch(self.binding)
-
-        def start(task: Any, *args: Any, **kwargs: Any) -> str:
-            return self._start_from_task(task.request.id, *args, **kwargs)
-
-        # Acked late and named by the task's id, so a redelivered message starts one run.
-        as_task = self.celery.task(name=f"celeriac.{name}.start", bind=True, shared=False, acks_late=True)
-        self._starter = as_task(start)
+        registry.starter = as_task.declare(
+            self.celery, name, registry.binding, registry.store, registry.start_pending
+        )
 
     if not TYPE_CHECKING:
 
@@ -178,20 +173,21 @@ class Celeriac:
         )
         if not 2000 <= results_bytes <= 2_000_000:
             raise DefinitionError(f"Agent '{name}': results_bytes must be from 2,000 to 2,000,000.")
+        resolved = registry.resolve(name, tools)
         setup = Setup(
             model=model,
             params=check_params(name, params),
             output=None if output is None else OutputType(name, output),
             prices=self._prices,
             tools=registry.toolbox.tools,
+            allows=registry.toolbox.checker(resolved),
             queue_for=registry.queue_for,
         )
         definition = Definition(
             name=name,
             description=description,
             system=check_system(name, system),
-            tools=registry.resolve(name, tools),
-            sub_agents=[tool for tool in tools if isinstance(tool, Agent)],
+            tools=resolved,
             setup=setup,
             budget=budget or Budget(),
             results_bytes=results_bytes,
@@ -202,7 +198,7 @@ class Celeriac:
                 f"Agent '{name}' has a budget in dollars, but the price of {unpriced} is not known. "
                 "Give it in Celeriac(prices={model: Price(...)}), or budget tokens."
             )
-        registry.agents[name] = Agent(definition, registry, self._starter)
+        registry.agents[name] = Agent(definition, registry, registry.starter)
         return registry.agents[name]
 
     def run(self, id: str) -> Run[Any]:
@@ -289,19 +285,3 @@ class Celeriac:
             "No Redis is set. Set CELERIAC_URL or pass url=; or, for a private one, run `celeriac dev` "
             "in this folder or use `with app.local():`."
         )
-
-    def _start_from_task(
-        self, task_id: str, *earlier: Any, agent: str, prompt: list[Any], context: str
-    ) -> str:
-        texts = [
-            r if isinstance(r, str) else inputs.encode_value(r, "The result")[0].decode()
-            for r in earlier
-            if r is not None
-        ]
-        data = msgspec.json.decode(context) if context else None
-        while True:
-            try:
-                return self.registry.agents[agent].start([*prompt, *texts], id=task_id, context=data).id
-            except (RedisUnavailable, RedisFull) as error:
-                log.warning("Run %s waits to start: %s", task_id, error)
-                time.sleep(2)  # Not `retry()`: its message needs that same Redis, and would show `context`.

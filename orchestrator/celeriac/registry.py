@@ -1,28 +1,32 @@
 """An app's tools and agents: checking them as they are defined, and finding the code for a job."""
 
 import importlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from celeriac import as_task
 from celeriac.agent import Agent
 from celeriac.builtins import builtin, notify
 from celeriac.builtins.delegate import make_delegate
 from celeriac.builtins.read_result import make_read_result
-from celeriac.builtins.sleep import sleep
+from celeriac.builtins.sleep import make_sleep, sleep
 from celeriac.claude.client import Claude, ClientFactory, has_credentials
 from celeriac.claude.output import OutputType
 from celeriac.errors import DefinitionError
 from celeriac.runs.run import Run
 from celeriac.store.run_store import RunStore
 from celeriac.turn.plan import BATCH_TOOL
+from celeriac.turn.setup import withdrawn
 from celeriac.turn.turn import take_turn
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.celery.handlers import Handler
+from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.celery.task_tools import TaskTool, is_task
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind
-from celeriac_workers.loops import PerProcess, engine_loop, tool_loop
+from celeriac_workers.engine.verdicts import Failed, Verdict
+from celeriac_workers.loops import PerProcess
 from celeriac_workers.tools import call
 from celeriac_workers.tools.options import Queue
 from celeriac_workers.tools.tool import Rules, Tool
@@ -37,6 +41,7 @@ class Registry:
         self.claude = PerProcess(lambda: Claude(self.client))
         self.binding, self._attached_celery = binding, attached_celery
         self._store: RunStore | None = None
+        self.starter: Any = None
         self._read_result = self.toolbox.add(
             builtin(make_read_result(lambda: self.store().patient), read_only=True)
         )
@@ -57,9 +62,9 @@ class Registry:
                 origin.definition.description
                 or f"Hand a task to the agent '{origin.name}', and get its answer."
             )
-            tool = make_delegate(origin.start_for, {"name": origin.name, "description": about} | options)
+            tool = make_delegate(origin, {"name": origin.name, "description": about} | options)
         elif origin is sleep:
-            tool = builtin(sleep, **{"read_only": True} | options)
+            tool = make_sleep(options)
         elif is_task(origin):
             tool = TaskTool(origin, self._attached_celery, options)
         elif hasattr(origin, "input_schema") and hasattr(origin, "func"):
@@ -110,7 +115,9 @@ class Registry:
 
     def job_names(self) -> list[tuple[Kind, str]]:
         calls = [(Kind.CALL, name) for name in list(self.toolbox.tools)]
-        return [*calls, *((Kind.TURN, name) for name in list(self.agents)), (Kind.NOTICE, notify.NAME)]
+        turns = [(Kind.TURN, name) for name in list(self.agents)]
+        starts = [(Kind.START, name + as_task.SUFFIX) for _, name in turns]
+        return [*calls, *turns, *starts, (Kind.NOTICE, notify.NAME)]
 
     def find_handler(self, kind: Kind, name: str) -> Handler | None:
         if kind is Kind.TURN:
@@ -119,16 +126,34 @@ class Registry:
             turn = partial(
                 take_turn, self.agents[name].definition.setup, self.claude.get(), self.store().patient
             )
-            return Handler(turn, engine_loop)
+            return Handler(turn, Place.ENGINE_LOOP)
         if name == notify.NAME:
-            return Handler(partial(notify.notify, self._attached_celery or self.binding().celery), None)
+            return Handler(
+                partial(notify.notify, self._attached_celery or self.binding().celery), Place.THREAD
+            )
+        if name.endswith(as_task.SUFFIX):
+            return (
+                Handler(self.starter.serve, Place.THREAD)
+                if name.removesuffix(as_task.SUFFIX) in self.agents
+                else None
+            )
         tool = self.toolbox.find(name)
         if tool is None:
             return None
         if not tool.is_async:
-            return Handler(partial(call.run, tool, self._report_progress), None)
-        loop = engine_loop if tool.options.queue is Queue.TURNS else tool_loop
-        return Handler(partial(call.run_async, tool, self._report_progress), loop)
+            return Handler(partial(self._call, tool), Place.THREAD)
+        place = Place.ENGINE_LOOP if tool.options.queue is Queue.TURNS else Place.GUEST_LOOP
+        return Handler(partial(self._call_async, tool), place)
+
+    def queues(self) -> set[str]:
+        """Those that its jobs go to."""
+        binding = self.binding()
+        named = {self.queue_for(tool.rules()) for tool in self.toolbox.tools.values()}
+        return named | {binding.queue(source.queue or "") for source in self.toolbox.sources}
+
+    def start_pending(self, pending: as_task.Pending) -> str:
+        context = json.loads(pending.context) if pending.context else None
+        return self.agents[pending.agent].start(pending.prompt, id=pending.id, context=context).id
 
     async def wait_until_usable(self) -> None:
         await self.store().patient.wait_until_usable()
@@ -143,5 +168,18 @@ class Registry:
     def _output_of(self, agent: str) -> OutputType | None:
         return self.agents[agent].definition.setup.output if agent in self.agents else None
 
+    def _refusal(self, tool: Tool, claim: Claim[Any]) -> Verdict | None:
+        """A call may have waited for days, and a deploy taken its tool from the agent meanwhile."""
+        agent = self.agents.get(claim.grant.agent)
+        if agent and not agent.definition.setup.allows(tool.name):
+            return Failed(withdrawn(tool.name), "Withdrawn", "invalid")
+        return None
+
+    def _call(self, tool: Tool, claim: Claim[Any]) -> Verdict:
+        return self._refusal(tool, claim) or call.run(tool, self._report_progress, claim)
+
+    async def _call_async(self, tool: Tool, claim: Claim[Any]) -> Verdict:
+        return self._refusal(tool, claim) or await call.run_async(tool, self._report_progress, claim)
+
     def _report_progress(self, claim: Claim[Any], message: str) -> None:
-        engine_loop.soon(self.store().turns.report_progress, claim, message)
+        self.store().turns.report_progress(claim, message)

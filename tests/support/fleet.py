@@ -16,6 +16,7 @@ from support import shop
 from support.servers import DURABLE, Process, RedisServer, clean_env
 
 PATIENCE = 60
+POOLS = {"ours": (), "prefork": ("-P", "prefork", "-c", "4"), "threads": ("-P", "threads", "-c", "4")}
 _serial = itertools.count()
 
 
@@ -91,10 +92,10 @@ class Fleet(contextlib.ExitStack):
         run.result(PATIENCE)
         return self.requests(run)[-1]
 
-    def spawn(self, *command, env=None, cwd=None, name=None):
+    def spawn(self, *command, env=None, cwd=None, name=None, forked=False):
         merged = {key: value for key, value in (self.env | (env or {})).items() if value is not None}
         process = Process(
-            command, self.folder / f"{name or unique('process')}.log", merged, cwd or self.folder
+            command, self.folder / f"{name or unique('process')}.log", merged, cwd or self.folder, forked
         )
         self.callback(process.kill)
         return process
@@ -119,6 +120,8 @@ class Fleet(contextlib.ExitStack):
             env=env,
             cwd=cwd,
             name=name,
+            # gevent must patch before the imports, and another release has other code to import.
+            forked=not (runner or "gevent" in flags or "PYTHONPATH" in (env or {})),
         )
         worker.name, worker.flags = f"{name}@test", flags
         self.workers.append(worker)
@@ -136,6 +139,13 @@ class Fleet(contextlib.ExitStack):
             self.ready(worker)
             for worker in [self.worker(*flags, wait=False, **options) for _ in range(count)]
         ]
+
+    def serve(self, module):
+        """Use this module's app instead of the shop."""
+        self.shop, self.spec = module.make(self.url), f"{module.__name__}:app"
+        self.app = self.shop.app
+        self.callback(self.app.binding.disconnect)
+        return self
 
     def mutate(self, safeguard):
         """Workers that start from now on lack it. See `mutant.py`."""

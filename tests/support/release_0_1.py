@@ -19,7 +19,8 @@ app = made.app
 
 def everything(run):
     seen = {"info": run.info(), "messages": run.messages(), "calls": run.calls()}
-    return seen | {"events": list(run.events(follow=False)), "children": [child.id for child in run.children()]}
+    seen["events"] = list(run.events(follow=False))
+    return seen | {"children": [child.id for child in run.children()]}
 
 for line in sys.stdin:
     try:

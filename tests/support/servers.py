@@ -1,7 +1,9 @@
 """Real servers and worker processes for tests."""
 
 import contextlib
+import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -42,20 +44,71 @@ def clean_env(**extra):
     return env | nowhere | {"PYTHONPATH": str(TESTS), "PATH": path, "PYTHONUNBUFFERED": "1"} | extra
 
 
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    [
+        "anthropic",
+        "celery.bin.worker",
+        "celery.worker.consumer",
+        "celery.apps.worker",
+        "celeriac.app",
+        "celeriac.cli",
+        "support.servers",
+    ]
+)
+
+
+def _run_module(arguments, log, env, cwd):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.stdout = sys.__stdout__ = sys.stderr = sys.__stderr__ = open(log, "a", buffering=1)  # noqa: SIM115
+    for descriptor in (1, 2):
+        os.dup2(sys.stdout.fileno(), descriptor)
+    sys.path[:0], sys.argv = [str(cwd), *env["PYTHONPATH"].split(os.pathsep)], arguments
+    multiprocessing.set_start_method(None, force=True)
+    runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+
+
+class Forked:
+    """`python -m` from a process that has done the slow imports, with what tests need of `Popen`."""
+
+    def __init__(self, arguments, log, env, cwd):
+        self._process = _forks.Process(target=_run_module, args=(arguments, log, env, cwd))
+        self._process.start()
+        self.pid, self.terminate = self._process.pid, self._process.terminate
+        wait_until(lambda: self.poll() is not None or os.getsid(self.pid) == self.pid, "the process to begin")
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
 class Process:
     """A process group with a log."""
 
-    def __init__(self, command, log, env=None, cwd=None):
+    def __init__(self, command, log, env=None, cwd=None, forked=False):
         self.log_path = Path(log)
         with open(log, "ab") as output:
-            self.popen = subprocess.Popen(
-                [str(part) for part in command],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
+            self.popen = (
+                Forked(list(command[2:]), log, env, cwd)
+                if forked
+                else subprocess.Popen(
+                    [str(part) for part in command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=env,
+                    cwd=cwd,
+                    start_new_session=True,
+                )
             )
         self.pid = self.popen.pid
 

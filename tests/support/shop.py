@@ -63,6 +63,8 @@ def make(name="shop", url=None, **options):
         "gated": {"approval": True},
         "gated_read": {"approval": True, "read_only": True},
         "ask": {"on_lost": "ask"},
+        "pay": {"approval": True, "on_lost": "ask", "timeout": 0.5},
+        "gated_keyed": {"approval": True, "key": lambda tag: tag[0]},
         "slow_write": {"timeout": 0.5, "retries": 2},
         "slow_read": {"timeout": 0.5, "retries": 1, "read_only": True},
         "on_gpu": {"queue": "gpu", "read_only": True},
@@ -73,7 +75,8 @@ def make(name="shop", url=None, **options):
         "keyed": {"key": lambda tag: tag[0], "read_only": True},
     }
     for tool_name, tool_options in variants.items():
-        app.tool(task, name=tool_name, **tool_options)
+        if tool_name not in os.environ.get("SHOP_REMOVES", "").split():
+            app.tool(task, name=tool_name, **tool_options)
 
     @app.tool(read_only=True)
     def echo(value: object = None) -> object:
@@ -177,20 +180,28 @@ def make(name="shop", url=None, **options):
 
     if os.environ.get("SHOP_VERSION") == "2":
         app.tool(task, name="newer")
+        app.agent("newcomer")
+
+    app.celery.task(name="chore", shared=False)(work)
+    app.celery.task(name="early", shared=False, acks_late=False)(work)
 
     @app.celery.task(name="notice", shared=False)
     def notice(run_id, status):
         note(f"notice {run_id} {status}")
 
-    tools = [name for name in app.registry.toolbox.tools if name != "read_result"] + [sleep]
+    left_out = ["read_result", "per_tenant", *os.environ.get("SHOP_WITHDRAWS", "").split()]
+    tools = [name for name in app.registry.toolbox.tools if name not in left_out] + [sleep]
     helper = app.agent("helper", tools=tools, system="Help the lead. " * 200)
+    app.tool(helper, name="keyed_helper", key=lambda prompt: prompt[-1])
+    app.tool(helper)
     nested = helper
     for depth in range(9):
         nested = app.agent(f"level{depth}", tools=[nested])
     server_tools = [{"type": "code_execution_20260521", "name": "code_execution"}]
     return SimpleNamespace(
         app=app,
-        clerk=app.agent("clerk", tools=[*tools, helper], system="Run the shop."),
+        clerk=app.agent("clerk", tools=[*tools, "helper", "keyed_helper"], system="Run the shop."),
+        landlord=app.agent("landlord", tools=[app.agent("lodger", tools=["per_tenant"]), "per_tenant"]),
         reader=app.agent("reader", tools=["read", echo]),
         thrifty=app.agent("thrifty", tools=[echo, helper], budget=Budget(turns=3)),
         cheap=app.agent("cheap", tools=[echo], budget=Budget(usd=0.001)),

@@ -17,5 +17,13 @@ class RedisUnavailable(CeleriacError, ConnectionError):
     """Redis did not answer."""
 
 
+class OpFailed(CeleriacError):
+    """A step raised in Redis, or Redis would not take it. Nothing of it was stored."""
+
+
+class TooLargeForRedis(OpFailed):
+    """Redis, or something in front of it, refuses a write of this size."""
+
+
 class RedisFull(CeleriacError):
     """Redis has reached `maxmemory`, so it takes no new runs."""

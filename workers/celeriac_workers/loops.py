@@ -7,6 +7,7 @@ async callers await them, and a forked child starts with loops of its own.
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import os
 import sys
@@ -91,6 +92,13 @@ class BackgroundLoop:
         start_thread(run, self._name)
         return loop
 
+    @property
+    def is_started(self) -> bool:
+        return self._loop.peek() is not None
+
+    def running_task(self) -> "asyncio.Task[Any] | None":
+        return asyncio.current_task(self._loop.get())
+
     def soon(self, callback: Callable[..., object], *args: Any) -> None:
         self._loop.get().call_soon_threadsafe(callback, *args)
 
@@ -98,16 +106,19 @@ class BackgroundLoop:
         return asyncio.run_coroutine_threadsafe(work, self._loop.get())
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self.submit(work)
-        try:
-            if _under_gevent():
-                _yield_until_done(future)
-            return future.result()
-        finally:
-            future.cancel()  # Ctrl-C must not leave the work running.
+        return wait_for(self.submit(work))
 
     async def wait_async(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self.submit(work))
+
+
+def wait_for(future: concurrent.futures.Future[T]) -> T:
+    try:
+        if _under_gevent():
+            _yield_until_done(future)
+        return future.result()
+    finally:
+        future.cancel()  # Ctrl-C must not leave the work running.
 
 
 def _yield_until_done(future: concurrent.futures.Future[Any]) -> None:
@@ -123,15 +134,14 @@ def _yield_until_done(future: concurrent.futures.Future[Any]) -> None:
 
 
 engine_loop = BackgroundLoop("celeriac-engine")
-# Users' coroutines have their own loop, so one that blocks cannot stall turns or heartbeats.
-tool_loop = BackgroundLoop("celeriac-tools")
+"""No user's code runs on it: see `guests`."""
 
 _running: set[asyncio.Future[Any]] = set()
 
 
-def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+def spawn(work: Coroutine[Any, Any, T], context: contextvars.Context | None = None) -> asyncio.Task[T]:
     """Start a task that nobody awaits: keep it alive, and log its failure."""
-    task = asyncio.get_running_loop().create_task(work)
+    task = asyncio.get_running_loop().create_task(work, context=context)
     _running.add(task)
     task.add_done_callback(_reap)
     return task

@@ -1,8 +1,8 @@
-"""Paging and searching results that were too large to show whole."""
+"""Paging and searching results that were too large to show whole. They are read piece by piece."""
 
-import itertools
+import codecs
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -18,6 +18,8 @@ from celeriac_workers.tools.context import Context
 _MATCHES = 50
 _AROUND = 120
 _PER_CALL_IN_A_LISTING = 2000
+_LINES_AT_ONCE = 500
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 
 def make_read_result(store: Callable[[], RunStore]) -> Callable[..., Any]:
@@ -39,55 +41,86 @@ def make_read_result(store: Callable[[], RunStore]) -> Callable[..., Any]:
             attachment: Return this image or PDF of the result, counting from 1.
         """
         if listing := await references.whole_round(store(), context.run_id, ref):
-            text = await _lines(store(), *listing)
+            text = _lines(store(), *listing)
         else:
             job = await references.find(store(), context.run_id, ref)
-            stored = await store().calls.value(job, "media" if attachment else "out")
             if attachment:
-                return _attachment(stored, attachment)
-            text = (
-                msgspec.json.decode(stored)
-                if stored.startswith(b'"') and not job.failure
-                else stored.decode()
-            )
-        return _search(text, search, offset) if search else _page(text, offset, limit)
+                return _attachment(await store().calls.value(job, "media"), attachment)
+            text = _text(store(), job)
+        return await (_search(text, search, offset) if search else _page(text, offset, limit))
 
     return read_result
 
 
-async def _lines(store: RunStore, turn: int, calls: list[JobDoc]) -> str:
-    lines = []
-    starts = [await store.calls.starts(calls, value, _PER_CALL_IN_A_LISTING) for value in ("in", "out")]
-    for call, *data in zip(calls, *starts, strict=True):
-        given, out = (text.decode(errors="ignore").replace("\n", " ") for text in data)
-        cut = " [cut]" if call.size > _PER_CALL_IN_A_LISTING else ""
-        lines.append(
-            f"{references.reference(turn, call.index)} {call.name} {given} "
-            f"{'error' if call.failure else 'output'}: {out}{cut}"
-        )
-    return "\n".join(lines)
+async def _text(store: RunStore, job: JobDoc) -> AsyncIterator[str]:
+    """A string as itself, and anything else as JSON."""
+    decoder, is_string, unread = codecs.getincrementaldecoder("utf-8")(), None, ""
+    async for piece in store.calls.pieces(job, "out"):
+        text = unread + decoder.decode(piece)
+        if is_string is None:
+            is_string = text.startswith('"') and not job.failure
+            text = text[is_string:]
+        if is_string:
+            text, unread = _unescape(text)
+        yield text
 
 
-def _page(text: str, offset: int, limit: int) -> dict[str, Any]:
-    end = offset + limit
-    return {"length": len(text), "next_offset": end if end < len(text) else None, "text": text[offset:end]}
+def _unescape(text: str) -> tuple[str, str]:
+    """Part of a JSON string, and what is left: an escape that was cut in two, or the closing quote."""
+    for end in range(len(text), max(len(text) - _LONGEST_ESCAPE, 0) - 1, -1):
+        try:
+            return msgspec.json.decode(f'"{text[:end]}"'), text[end:]
+        except msgspec.DecodeError:
+            continue
+    raise ToolError("That result is damaged.")
 
 
-def _search(text: str, wanted: str, offset: int) -> dict[str, Any]:
-    found = list(
-        itertools.islice(
-            re.compile(re.escape(wanted), re.IGNORECASE).finditer(text, min(offset, len(text))), _MATCHES + 1
-        )
-    )
-    matches = [
-        {"offset": m.start(), "text": text[max(m.start() - _AROUND, 0) : m.end() + _AROUND]}
-        for m in found[:_MATCHES]
-    ]
-    return {
-        "length": len(text),
-        "next_offset": found[-1].start() if len(found) > _MATCHES else None,
-        "matches": matches,
-    }
+async def _lines(store: RunStore, turn: int, calls: list[JobDoc]) -> AsyncIterator[str]:
+    for first in range(0, len(calls), _LINES_AT_ONCE):
+        some, lines = calls[first : first + _LINES_AT_ONCE], [""] * bool(first)
+        starts = [await store.calls.starts(some, value, _PER_CALL_IN_A_LISTING) for value in ("in", "out")]
+        for call, *data in zip(some, *starts, strict=True):
+            given, out = (text.decode(errors="ignore").replace("\n", " ") for text in data)
+            cut = " [cut]" if call.size > _PER_CALL_IN_A_LISTING else ""
+            lines.append(
+                f"{references.reference(turn, call.index)} {call.name} {given} "
+                f"{'error' if call.failure else 'output'}: {out}{cut}"
+            )
+        yield "\n".join(lines)
+
+
+async def _page(text: AsyncIterator[str], offset: int, limit: int) -> dict[str, Any]:
+    page, length, end = "", 0, offset + limit
+    async for piece in text:
+        page += piece[max(offset - length, 0) : max(end - length, 0)]
+        length += len(piece)
+    return {"length": length, "next_offset": end if end < length else None, "text": page}
+
+
+async def _search(text: AsyncIterator[str], wanted: str, offset: int) -> dict[str, Any]:
+    pattern, reach = re.compile(re.escape(wanted), re.IGNORECASE), len(wanted) + _AROUND
+    matches: list[dict[str, Any]] = []
+    window, window_at = "", 0
+
+    def scan(end: int) -> None:
+        """For matches that begin before `end`, and after the last one."""
+        nonlocal offset
+        for found in pattern.finditer(window, min(max(offset - window_at, 0), len(window))):
+            if found.start() >= end or len(matches) > _MATCHES:
+                break
+            passage = window[max(found.start() - _AROUND, 0) : found.end() + _AROUND]
+            matches.append({"offset": window_at + found.start(), "text": passage})
+            offset = window_at + found.end()
+        offset = max(offset, window_at + end)
+
+    async for piece in text:
+        window += piece
+        scan(len(window) - reach)
+        dropped = max(len(window) - reach - _AROUND, 0)
+        window, window_at = window[dropped:], window_at + dropped
+    scan(len(window))
+    more = matches[_MATCHES]["offset"] if len(matches) > _MATCHES else None
+    return {"length": window_at + len(window), "next_offset": more, "matches": matches[:_MATCHES]}
 
 
 def _attachment(stored: bytes, number: int) -> Returned:

@@ -5,9 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import AwareDatetime, Field
 
+from celeriac.builtins import builtin, refuse
 from celeriac_workers.engine.schema import Fallback
 from celeriac_workers.engine.verdicts import Wait
 from celeriac_workers.tools.call import ToolError
+from celeriac_workers.tools.tool import Tool
 
 _TEN_YEARS = 10 * 366 * 86400
 
@@ -27,3 +29,16 @@ def sleep(
         raise ToolError("Give either `seconds` or `until`.")
     delay = max(until.timestamp() - time.time(), 0) if until else seconds
     return Wait("sleep", delay, Fallback('"The wait is over."'))
+
+
+def make_sleep(options: dict[str, Any]) -> Tool:
+    options = {"name": "sleep", "read_only": True} | options
+    holds_nothing = "A sleep holds nothing while it lasts"
+    refuse(
+        options,
+        queue="It runs where turns do",
+        timeout="Claude says how long it lasts; approval= can guard a long one",
+        concurrency=holds_nothing,
+        key=holds_nothing,
+    )
+    return builtin(sleep, **options)

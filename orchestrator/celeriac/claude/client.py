@@ -32,6 +32,7 @@ class Claude:
     def __init__(self, factory: ClientFactory) -> None:
         self._factory = factory
         self._client: Any = None
+        self._making = asyncio.Lock()
 
     def forget_client(self) -> None:
         """So that the next request reads its credentials afresh."""
@@ -42,16 +43,22 @@ class Claude:
         if client and asyncio.iscoroutinefunction(client.close):
             await client.close()
 
+    async def _make_client(self) -> Any:
+        async with self._making:
+            try:
+                # In a thread, since it is the user's code. The SDK's retries would sleep in a slot; ours
+                # wait in Redis.
+                self._client = self._client or await asyncio.to_thread(
+                    lambda: self._factory().with_options(max_retries=0)
+                )
+            except Exception as error:
+                raise NoClient(repr(error)) from error
+            return self._client
+
     async def stream(self, request: Request, on_event: OnEvent) -> None:
         import anthropic
 
-        if self._client is None:
-            try:
-                # The SDK's retries would sleep in a slot; ours wait in Redis.
-                self._client = self._factory().with_options(max_retries=0)
-            except Exception as error:
-                raise NoClient(repr(error)) from error
-        client = self._client
+        client = self._client or await self._make_client()
         # Events stay plain dicts: the SDK's models cost more than the rest of a turn, and its
         # accumulator is quadratic in a long tool call.
         arguments: dict[str, Any] = {"cast_to": object, "stream": True}

@@ -12,6 +12,7 @@ from celeriac_workers.tools.schema import explain
 
 class OutputType:
     def __init__(self, agent: str, kind: Any) -> None:
+        self._agent = agent
         try:
             self._adapter = pydantic.TypeAdapter(kind)
             self._schema = self._adapter.json_schema()
@@ -42,13 +43,20 @@ class OutputType:
         try:
             if self._wrapped:
                 answer = bytes(msgspec.json.decode(answer, type=_Wrapped).value)
-            self.load(answer)
+            self._adapter.validate_json(answer)
         except pydantic.ValidationError as error:
             raise ValueError(explain(error)) from None
         return answer
 
     def load(self, answer: bytes) -> Any:
-        return self._adapter.validate_json(answer)
+        try:
+            return self._adapter.validate_json(answer)
+        except pydantic.ValidationError as error:
+            raise DefinitionError(
+                f"This answer was given for an earlier output= of the agent '{self._agent}', and does "
+                "not fit the "
+                f"present one ({explain(error)}). Give new fields a default, or read it from messages()."
+            ) from None
 
 
 class _Wrapped(msgspec.Struct):

@@ -14,6 +14,7 @@ from celeriac.store.runs import State
 from celeriac.store.schema import JobDoc, RunDoc
 from celeriac_workers.engine.schema import place_of
 
+FREE_SLOT = "waits for a free slot"
 _STILL_FOR = 1000  # Milliseconds, before a run counts as not moving.
 _LOOK_EVERY = 1.0
 _SUB_AGENTS_ASKED = 3
@@ -87,9 +88,7 @@ async def why_waiting(
             if job.passes:
                 return f"no worker on queue {job.queue} has '{job.name}' yet"
             return (
-                f"waits for a free slot on queue {queue}"
-                if store.now - (job.sent or store.now) >= _STILL_FOR
-                else None
+                f"{FREE_SLOT} on queue {queue}" if store.now - (job.sent or store.now) >= _STILL_FOR else None
             )
         if job.why == "sleep" and job.due:
             return f"asleep until {moment(job.due):%Y-%m-%d %H:%M:%S} UTC"

@@ -62,10 +62,14 @@ class Run(Generic[Output]):
 
     def result(self, timeout: float | None = None) -> Output:
         """Wait for the answer. Raises `RunFailed`, `RunCancelled`, `RunPaused` or `TimeoutError`."""
-        return self._load(engine_loop.wait(waiting.answer(self._store, self.id, timeout)))
+        with waiting.from_any_code() as holds_slot:
+            return self._load(engine_loop.wait(waiting.answer(self._store, self.id, timeout, holds_slot)))
 
     async def aresult(self, timeout: float | None = None) -> Output:
-        return self._load(await engine_loop.wait_async(waiting.answer(self._store, self.id, timeout)))
+        with waiting.from_any_code() as holds_slot:
+            return self._load(
+                await engine_loop.wait_async(waiting.answer(self._store, self.id, timeout, holds_slot))
+            )
 
     def _load(self, answer: bytes) -> Output:
         output = self._output_of(self.agent)
@@ -75,13 +79,23 @@ class Run(Generic[Output]):
     def events(self, after: int | str | None = None, follow: bool = True) -> Iterator[Event]:
         """Every event after the one with that id, until the run ends or pauses."""
         seen = inputs.check_position(after)
-        while batch := engine_loop.wait(waiting.next_events(self._store, self.id, seen, follow)):
+        while True:
+            with waiting.from_any_code() as holds_slot:
+                batch = engine_loop.wait(waiting.next_events(self._store, self.id, seen, follow, holds_slot))
+            if not batch:
+                return
             seen = batch[-1].id
             yield from batch
 
     async def aevents(self, after: int | str | None = None, follow: bool = True) -> AsyncIterator[Event]:
         seen = inputs.check_position(after)
-        while batch := await engine_loop.wait_async(waiting.next_events(self._store, self.id, seen, follow)):
+        while True:
+            with waiting.from_any_code() as holds_slot:
+                batch = await engine_loop.wait_async(
+                    waiting.next_events(self._store, self.id, seen, follow, holds_slot)
+                )
+            if not batch:
+                return
             seen = batch[-1].id
             for event in batch:
                 yield event

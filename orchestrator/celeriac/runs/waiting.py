@@ -2,16 +2,40 @@
 
 import asyncio
 import contextlib
+import math
+from collections.abc import Iterator
 
 from celeriac import events, inputs
 from celeriac.errors import InvalidInput, RedisUnavailable, RunCancelled, RunFailed, RunPaused
 from celeriac.runs import reasons
 from celeriac.store.records import Status
 from celeriac.store.run_store import RunStore
+from celeriac_workers import telemetry
+from celeriac_workers.guests import slots
 
 # A notice can be lost with its connection, so waiting never relies on one.
-_LOOK_AGAIN, _LOOK_AGAIN_FOR_EVENTS = 5.0, 2.0
+_LOOK_AGAIN, _LOOK_SOON = 5.0, 2.0
 _ERRORS = {Status.FAILED: RunFailed, Status.CANCELLED: RunCancelled, Status.PAUSED: RunPaused}
+_STARVED_AFTER, _REFUSED_FOR = 10_000, 30_000
+_starved_at = -math.inf
+
+
+@contextlib.contextmanager
+def from_any_code() -> Iterator[bool]:
+    """Around a wait, which may be a tool's. Yields whether that keeps a worker's slot meanwhile."""
+    with slots.lent() as is_free:
+        yield not is_free and telemetry.current_job.get()[1] != "-"
+
+
+async def _refuse_if_starved(store: RunStore, run_id: str) -> None:
+    """Celery's own pools cannot lend a slot. If waiting tools fill them all, nothing would ever move
+    again."""
+    global _starved_at
+    run, _, since, now = await reasons.state(store.patient, run_id)
+    if since and now - since > _STARVED_AFTER and reasons.FREE_SLOT in (run.reason or ""):
+        _starved_at = now
+    if since and now - _starved_at < _REFUSED_FOR:  # The next in line would only starve in turn.
+        raise slots.no_slot("so do too many others to leave that run a slot")
 
 
 async def _next(notice: asyncio.Event, longest: float) -> None:
@@ -23,7 +47,7 @@ async def _next(notice: asyncio.Event, longest: float) -> None:
     notice.clear()
 
 
-async def answer(store: RunStore, run_id: str, timeout: float | None) -> bytes:
+async def answer(store: RunStore, run_id: str, timeout: float | None, holds_slot: bool = False) -> bytes:
     inputs.expect(InvalidInput, timeout=(timeout, float | int | None))
     state = None
     with store.runs.notices(run_id, of_events=False) as notice, contextlib.suppress(TimeoutError):
@@ -32,7 +56,9 @@ async def answer(store: RunStore, run_id: str, timeout: float | None) -> bytes:
             while (
                 state := await store.patient.runs.state(run_id, with_answer=True)
             ).run.status.moves_by_itself:
-                await _next(notice, _LOOK_AGAIN)
+                if holds_slot:
+                    await _refuse_if_starved(store, run_id)
+                await _next(notice, _LOOK_SOON if holds_slot else _LOOK_AGAIN)
     if (
         state is None or state.run.status.moves_by_itself
     ):  # However short the timeout, an ended run gives its answer.
@@ -46,7 +72,9 @@ async def answer(store: RunStore, run_id: str, timeout: float | None) -> bytes:
     return state.answer
 
 
-async def next_events(store: RunStore, run_id: str, after: int, follow: bool) -> list[events.Event]:
+async def next_events(
+    store: RunStore, run_id: str, after: int, follow: bool, holds_slot: bool = False
+) -> list[events.Event]:
     """Empty once there will be no more, or at once without `follow`."""
     store = store.patient
     with store.runs.notices(run_id, of_events=True) as notice:
@@ -56,4 +84,6 @@ async def next_events(store: RunStore, run_id: str, after: int, follow: bool) ->
             found = await store.runs.events(run_id, after)
             if found or not (moves and follow):
                 return found
-            await _next(notice, _LOOK_AGAIN_FOR_EVENTS)
+            if holds_slot:
+                await _refuse_if_starved(store, run_id)
+            await _next(notice, _LOOK_SOON)

@@ -1,6 +1,7 @@
 """Reading rounds, their jobs, and the jobs' values."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -120,13 +121,13 @@ class Calls:
                 id=question_id(job),
                 run_id=run_id,
                 name=job.name,
-                arguments=msgspec.json.decode(given),
+                arguments=json.loads(given),
                 state="held" if job.state == "idle" else job.state,
                 why=job.why,
                 attempt=job.attempt,
                 worker=job.worker,
                 failure=job.failure,
-                output=msgspec.json.decode(out) if job.state == "done" and not job.failure else None,
+                output=json.loads(out) if job.state == "done" and not job.failure else None,
                 error=out.decode() if job.failure else None,
                 traceback=traceback.decode() or None,
                 decisions=[Decision(*msgspec.structs.astuple(made)) for made in job.decisions],

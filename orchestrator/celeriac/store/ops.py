@@ -99,6 +99,7 @@ class TurnGrant(Grant, kw_only=True):
     memo: Memo
     waited: int
     """Since the reply that opened its round."""
+    created: int
     log_length: int
     log: list[bytes] = []
     """From `memo.context_at` on, unless that is a lot."""

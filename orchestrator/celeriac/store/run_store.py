@@ -18,6 +18,8 @@ from celeriac.store.link import Link
 from celeriac.store.runs import Runs, Start
 from celeriac.store.turns import Turns
 from celeriac_workers.celery.connections import Connections
+from celeriac_workers.engine import ops as engine_ops
+from celeriac_workers.engine.schema import Member
 
 _IMPORTED = (
     "It was imported while live, and the original may have gone on. "
@@ -45,6 +47,11 @@ class RunStore:
 
     async def wait_until_usable(self) -> None:
         await self._link.wait_until_usable()
+
+    async def schedule(self, round_id: str, scope: str, job: Member, given: bytes, delay: float) -> None:
+        """A job that stands alone. The same `round_id` twice makes one."""
+        request = engine_ops.open_alone(round=round_id, scope=scope, member=job, input=given, delay=delay)
+        await Link(self.connections, self._link.patient).change(request)
 
     async def start(self, start: Start) -> None:
         if not await self._migration.start_meanwhile(start, self._link.patient):

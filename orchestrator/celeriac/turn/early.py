@@ -67,7 +67,7 @@ class EarlyStart:
                 break
             if (
                 member.read_only
-                and not member.needs_approval
+                and not (member.needs_approval or member.delegates)
                 and not any(limit.is_key for limit in member.limits)
             ):
                 ready.append((member, self._planner.inputs[self._checked - 1]))

@@ -1,65 +1,76 @@
 """One valid call as a member of a round: its rules, its limits, and its label in Flower."""
 
-from collections.abc import Callable
+import asyncio
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from celeriac.store.figures import chain_by_key
 from celeriac.store.run_store import RunStore
 from celeriac.store.spec import Spec
+from celeriac.store.turns import TurnClaim
 from celeriac.turn import references
 from celeriac.turn.plan import Planner
+from celeriac.turn.setup import Setup, withdrawn
 from celeriac_workers.engine.schema import Member
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import ToolError, invalid, verdict_for
 from celeriac_workers.tools.schema import InvalidArguments
-from celeriac_workers.tools.tool import Rules, Tool, digest, key_limit
+from celeriac_workers.tools.tool import Rules, digest, key_limit
 
 
 class Members:
-    def __init__(
-        self,
-        store: RunStore,
-        run_id: str,
-        spec: Spec,
-        tools: dict[str, Tool],
-        queue_for: Callable[[Rules], str],
-    ) -> None:
-        self._store, self._run_id, self._spec = store, run_id, spec
-        self._tools, self._queue_for = tools, queue_for
+    def __init__(self, store: RunStore, claim: TurnClaim, spec: Spec, setup: Setup) -> None:
+        self._store, self._run_id, self._spec, self._setup = store, claim.scope, spec, setup
+        self._created = claim.grant.created
         self._rules: dict[str, Rules] = {}
         self._results: dict[str, Any] = {}
 
     def planner(self) -> Planner:
         return Planner(list(self._spec.rules), self._member_for, self._load_result)
 
+    async def read_keys(self, planner: Planner) -> None:
+        """Here and not on the worker, because they fix the order of the calls. In a thread, as it is
+        users' code."""
+        keyed = [member for member in planner.members if member.limits and member.limits[0].is_key]
+        if keyed:
+            await asyncio.to_thread(self._read_keys, keyed, planner.inputs)
+            chain_by_key(keyed)
+
+    def _read_keys(self, members: list[Member], inputs: list[bytes]) -> None:
+        for member in members:
+            self._read_key(member, inputs[member.index or 0])
+
+    def _read_key(self, member: Member, encoded: bytes) -> None:
+        if tool := self._setup.tools.get(member.name):
+            member.limits = member.limits[1:]
+            try:
+                if key := tool.key_for(encoded):
+                    member.limits = (key_limit(key), *member.limits)
+            except InvalidArguments as error:
+                member.invalid = invalid(tool, error)
+            except BaseException as error:
+                member.invalid = f"The tool did not run: its key= raised {verdict_for(error).text}"
+
     async def _member_for(self, name: str, arguments: dict[str, Any], encoded: bytes) -> Member:
         rules = self._rules.get(name) or await self._rules_for(name)
-        member = replace(rules.member, summary=_summary(arguments, self._spec.shown[name]))
-        if not rules.has_key:
-            return member
-        # Keys are read here and not on the worker, because they fix the order of the calls.
-        key: str | None = name
-        if tool := self._tools.get(name):
-            try:
-                key = tool.key_for(encoded)
-            except InvalidArguments as error:
-                return Member(name=name, invalid=invalid(tool, error))
-            except Exception as error:
-                return Member(
-                    name=name, invalid=f"The tool did not run: its key= raised {verdict_for(error).text}"
-                )
-        return replace(member, limits=(key_limit(key), *member.limits)) if key else member
+        return replace(rules.member, summary=_summary(arguments, self._spec.shown[name]))
 
     async def _rules_for(self, name: str) -> Rules:
-        tool = self._tools.get(name)
+        tool = self._setup.tools.get(name)
+        if self._setup.has_withdrawn(name, self._created):
+            raise ToolError(withdrawn(name))
         rules = tool.rules() if tool else self._spec.rules[name]
-        member = replace(rules.member, queue=self._queue_for(rules))
+        member = replace(rules.member, queue=self._setup.queue_for(rules))
         if rules.per:
             context = await self._store.runs.context(await self._store.runs.get(self._run_id))
             share = digest(msgspec.json.decode(context or b"{}").get(rules.per))
             member.limits = tuple(replace(limit, name=f"{name}:{share}") for limit in member.limits)
+        if (
+            rules.has_key
+        ):  # Until `read_keys`, and on a worker that lacks the tool, its calls all have one key.
+            member.limits = (key_limit(name), *member.limits)
         self._rules[name] = replace(rules, member=member)
         return self._rules[name]
 

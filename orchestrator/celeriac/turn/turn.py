@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 from celery import chord, group
@@ -13,8 +11,7 @@ from msgspec.structs import replace
 from celeriac.claude import params as parameters
 from celeriac.claude import request as requests
 from celeriac.claude.client import Claude
-from celeriac.claude.output import OutputType
-from celeriac.claude.prices import Price, price_of
+from celeriac.claude.prices import price_of
 from celeriac.claude.reply import Reply
 from celeriac.claude.steps import (
     MOST_DISCARDS,
@@ -28,7 +25,6 @@ from celeriac.claude.steps import (
     discard,
 )
 from celeriac.inputs import user_message
-from celeriac.store.figures import chain_by_key
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import new_id
 from celeriac.store.turns import TurnClaim
@@ -36,29 +32,18 @@ from celeriac.turn.gather import gather
 from celeriac.turn.members import Members
 from celeriac.turn.plan import dump_plan
 from celeriac.turn.relay import Relay
+from celeriac.turn.setup import Setup
 from celeriac_workers import telemetry
 from celeriac_workers.celery.canvas import Draft
 from celeriac_workers.engine.schema import Kind, Member, place_of
 from celeriac_workers.engine.verdicts import Again, Lost, Settled, Verdict
+from celeriac_workers.errors import TooLargeForRedis
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import cancelled_on_stop
-from celeriac_workers.tools.tool import Rules, Tool
 
+_SMALL_MESSAGE = 500_000
 _STORE_WITHIN = 0.025
 _CACHE_LIFETIME = 240_000  # Five minutes, less a margin.
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a turn takes from this worker's own definitions: code, and what is never stored."""
-
-    model: str
-    params: dict[str, Any]
-    """For their secrets, and for a run from format 1. Otherwise the run's own count."""
-    output: OutputType | None
-    prices: Mapping[str, Price]
-    tools: dict[str, Tool]
-    queue_for: Callable[[Rules], str]
 
 
 async def take_turn(setup: Setup, claude: Claude, store: RunStore, claim: TurnClaim) -> Verdict:
@@ -71,6 +56,8 @@ async def take_turn(setup: Setup, claude: Claude, store: RunStore, claim: TurnCl
                 return await turn.commit(step)
         except asyncio.CancelledError:
             return Lost()
+        except TooLargeForRedis as error:
+            step = Stop("failed", f"{error}, then resume.")
         except Exception as error:
             telemetry.log_failure(f"The turn of run {claim.scope}", error)
             step = discard(f"the turn raised {type(error).__name__}; see the worker's log", turn.tries)
@@ -107,7 +94,7 @@ class _Turn(contextlib.ExitStack):
             blocks += msgspec.json.decode(sent)
         if blocks:
             self._messages.append(user_message(blocks))
-            if grant.inbox:
+            if grant.inbox or len(self._messages[-1]) > _SMALL_MESSAGE:
                 await store.turns.append(claim, self._messages[-1])
             else:  # Results alone would come out the same on another attempt, so they can wait for the reply.
                 self._unstored = self._messages[-1]
@@ -125,7 +112,7 @@ class _Turn(contextlib.ExitStack):
         request = self._request = requests.build(
             params, spec.system, spec.tools, self._messages, self._memo, tries
         )
-        self._members = Members(self._store, self._claim.scope, spec, setup.tools, setup.queue_for)
+        self._members = Members(self._store, self._claim, spec, setup)
         try:
             async with self._relay.streaming(self._model, self._members.planner()):
                 await self._claude.stream(request, self._relay.feed)
@@ -144,11 +131,15 @@ class _Turn(contextlib.ExitStack):
             )
             if not self._relay.early_calls_fit(planner):
                 self._draft = None
-            chain_by_key(planner.members)
+            await self._members.read_keys(planner)
             round_id = self._send(zip(planner.members, planner.inputs, strict=True))
         elif step.then == "finish":
             try:
-                answer = output.check(reply.text) if output else msgspec.json.encode(reply.text)
+                answer = (
+                    await asyncio.to_thread(output.check, reply.text)
+                    if output
+                    else msgspec.json.encode(reply.text)
+                )
             except ValueError as error:
                 if self._memo.corrections >= MOST_DISCARDS:
                     return await self.stop(

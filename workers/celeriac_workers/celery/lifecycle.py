@@ -9,7 +9,8 @@ from celery import signals
 from celeriac_workers.celery import compat
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.canvas import job_of
-from celeriac_workers.errors import CeleriacError, ConfigError
+from celeriac_workers.errors import CeleriacError, ConfigError, RedisUnavailable
+from celeriac_workers.guests import children
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.telemetry import log
 
@@ -45,16 +46,30 @@ def check_redis(binding: Binding) -> None:
 def _on_setup(instance: Any, **_: Any) -> None:
     """Runs once logging is set up, and before any child is forked."""
     for binding in [b for b in _bindings if b.celery is instance.app]:
+        queues = list(binding.celery.amqp.queues.consume_from)
+        if binding.attached and binding.handlers.queues().isdisjoint(queues):
+            continue
         try:
             if problem := unusable_settings(binding.celery.conf):
                 raise ConfigError(problem)
             check_redis(binding)
         except CeleriacError as error:
-            raise SystemExit(f"Celeriac cannot start: {error}") from None  # Celery only logs an Exception.
-        binding.prepare_worker(instance.hostname, list(binding.celery.amqp.queues.consume_from))
+            if not (binding.attached and isinstance(error, RedisUnavailable)):
+                raise SystemExit(
+                    f"Celeriac cannot start: {error}"
+                ) from None  # Celery only logs an Exception.
+            log.warning("%s Other tasks are served meanwhile.", error)
+        binding.prepare_worker(instance.hostname, queues)
         _serving.append(binding)
     if _serving:
         compat.on_revoke(_revoke)
+        children.allow()
+
+
+def _on_pool_process(**_: Any) -> None:
+    if _serving:
+        children.allow_in_pool_process()
+    _join()
 
 
 def _join(**_: Any) -> None:
@@ -71,12 +86,15 @@ def _revoke(task_ids: set[str]) -> None:
     async def revoke(binding: Binding, job: str) -> None:
         (await binding.connections.join()).revoke(job)
 
-    for job in filter(_CALL_ID.fullmatch, map(job_of, task_ids)):
-        for binding in _serving:
-            engine_loop.submit(revoke(binding, job))
+    for binding in _serving:
+        for task_id in task_ids:
+            job = job_of(task_id)
+            engine_loop.submit(
+                revoke(binding, job if _CALL_ID.fullmatch(job) else binding.handlers.job_of_task(task_id))
+            )
 
 
 signals.celeryd_after_setup.connect(_on_setup)
 signals.worker_ready.connect(_join)
-signals.worker_process_init.connect(_join)
+signals.worker_process_init.connect(_on_pool_process)
 signals.worker_shutdown.connect(_leave)

@@ -1,6 +1,7 @@
 """The Celery task behind turns and calls."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -11,10 +12,11 @@ from celeriac_workers import telemetry
 from celeriac_workers.celery import compat
 from celeriac_workers.celery.backend import CallFailed, RoundBackend
 from celeriac_workers.celery.connections import Connections
-from celeriac_workers.celery.handlers import Handler
+from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind
 from celeriac_workers.engine.verdicts import Again, Failed, Lost, Verdict
+from celeriac_workers.guests import loops as guest_loops
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import verdict_for
 
@@ -29,19 +31,32 @@ class Attempt:
         self.verdict: Verdict | None = None
 
     def execute(self) -> Verdict:
-        if self.handler.loop:
-            return self.handler.loop.wait(self.execute_async())
-        ids = telemetry.current_job.set((self.claim.scope, self.claim.job))
-        try:
-            verdict: Verdict = self.handler.run(self.claim)
-        finally:
-            telemetry.current_job.reset(ids)
+        if self.handler.place is Place.ENGINE_LOOP:
+            return engine_loop.wait(self.execute_async())
+        if self.handler.place is Place.GUEST_LOOP:
+            return guest_loops.wait(self.claim.name, self.execute_async, self.on_stranded)
+        verdict = contextvars.copy_context().run(self._execute_here)  # What it sets stays its own.
         if compat.child_was_told_to_exit():  # The tool's SystemExit was prefork ending this child.
             raise SystemExit(1)
         return verdict
 
-    async def execute_async(self) -> Verdict:
+    def _execute_here(self) -> Verdict:
+        self.enter()
+        verdict: Verdict = self.handler.run(self.claim)
+        return verdict
+
+    def enter(self) -> None:
+        """Set the context variables of its job."""
         telemetry.current_job.set((self.claim.scope, self.claim.job))
+
+    def on_stranded(self) -> None:
+        """Another call blocks the loop that this one has begun on. If it may, it begins again elsewhere."""
+        if self.claim.grant.safe and not self.claim.stopped:
+            self.claim.stop()
+            self.claim.claimant.settle(self.claim, Again(0, "its loop was blocked", counts=False))
+
+    async def execute_async(self) -> Verdict:
+        self.enter()
         try:
             verdict: Verdict = await self.handler.run(self.claim)
         except BaseException as error:  # No pool stops a coroutine this way, so it is the job's own.

@@ -15,12 +15,13 @@ import msgspec
 from celeriac_workers.engine import ops, pieces
 from celeriac_workers.engine.channels import Channels
 from celeriac_workers.engine.client import OpClient
-from celeriac_workers.engine.op import MOST_BLOBS, OpFailed, with_blobs
+from celeriac_workers.engine.op import MOST_BLOBS, with_blobs
 from celeriac_workers.engine.ops import ClaimRef as ClaimRef
 from celeriac_workers.engine.ops import Grant as Grant
 from celeriac_workers.engine.replicas import Replicas
 from celeriac_workers.engine.schema import Kind, Member
 from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
+from celeriac_workers.errors import OpFailed
 from celeriac_workers.loops import spawn
 from celeriac_workers.telemetry import log_once
 
@@ -58,7 +59,12 @@ class Claim(Generic[G]):
         try:
             return event.wait(timeout)
         finally:
-            self._on_stop.remove(event.set)
+            with contextlib.suppress(ValueError):
+                self._on_stop.remove(event.set)
+
+    def forget_callbacks(self) -> None:
+        """They refer back to the call, which would keep its result in memory until the next collection."""
+        self._on_stop = []
 
 
 class Claimant:
@@ -166,7 +172,7 @@ class Claimant:
 
     def settle(self, claim: Claim[Any], verdict: Verdict, then: Callable[[], object] | None = None) -> None:
         """The verdict is kept, and sent again, until Redis has it. `then` is called once it has."""
-        if type(verdict) is Returned and max(len(verdict.output), len(verdict.media)) > pieces.FIRST:
+        if type(verdict) is Returned and verdict.is_large:
             spawn(self._upload(claim, verdict, then))
         else:
             self._send_verdict(claim, verdict, then)
@@ -197,7 +203,7 @@ class Claimant:
         async with self._uploading:
             try:
                 for name, value in values.items():
-                    for number, piece in enumerate(pieces.cut(value)[1:], 1):
+                    for number, piece in enumerate(pieces.after_the_first(value), 1):
                         await self._client.call(
                             ops.store_piece(claim=claim.ref, value=name, number=number, piece=piece)
                         )
@@ -213,12 +219,13 @@ class Claimant:
                 log_once(str(answer))
                 if type(verdict) is Returned:
                     return self._send_verdict(claim, _not_stored(answer), then)
-            del self._tokens[token]
+            self.forget(token)
             if then:
                 then()
 
         self._tokens[token] = ""
         self._claims.pop(token, None)
+        claim.forget_callbacks()
         if op := verdict.op(token):
             self._client.send(op, on_answer)
         else:

@@ -21,11 +21,11 @@ from redis.asyncio.connection import AbstractConnection
 
 from celeriac_workers.engine import keys, ops
 from celeriac_workers.engine.location import OUTAGES, Location, ask
-from celeriac_workers.engine.op import Op, OpFailed, Refused, with_blobs
+from celeriac_workers.engine.op import Op, Refused, with_blobs
 from celeriac_workers.engine.schema import FORMAT, Due
 from celeriac_workers.engine.script import Script
 from celeriac_workers.engine.server import Server
-from celeriac_workers.errors import ConfigError, RedisFull, RedisUnavailable
+from celeriac_workers.errors import ConfigError, OpFailed, RedisFull, RedisUnavailable, TooLargeForRedis
 from celeriac_workers.loops import spawn
 from celeriac_workers.telemetry import log, log_once
 
@@ -265,8 +265,8 @@ def _next_batch(queue: deque[_Request], most: int) -> list[_Request]:
     return batch
 
 
-def _too_large(size: int, error: Exception) -> OpFailed:
-    return OpFailed(
+def _too_large(size: int, error: Exception) -> TooLargeForRedis:
+    return TooLargeForRedis(
         f"Redis refuses a write of {size:,} bytes ({error}). Raise its `proto-max-bulk-len` and "
         "`client-query-buffer-limit`, or the service's limit on a request's size"
     )

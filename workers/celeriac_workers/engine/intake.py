@@ -17,8 +17,8 @@ from celeriac_workers.engine import keys, ops
 from celeriac_workers.engine.claims import Claim, Claimant
 from celeriac_workers.engine.client import OpClient
 from celeriac_workers.engine.location import OUTAGES, ask
-from celeriac_workers.engine.op import OpFailed
 from celeriac_workers.engine.schema import Due, Kind
+from celeriac_workers.errors import OpFailed
 from celeriac_workers.loops import spawn
 from celeriac_workers.telemetry import log, log_once
 

@@ -1,6 +1,8 @@
 """Where Redis is: one URL, read once, for our own connections and for the broker's."""
 
+import os
 import socket
+import weakref
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -22,6 +24,22 @@ KEEPALIVE = {
     for name, value in {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}.items()
     if hasattr(socket, name)
 }
+
+
+_connections: "weakref.WeakSet[AbstractConnection]" = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A child that kept a worker's connections open would hide that worker's death."""
+    with open(os.devnull) as nothing:
+        for connection in list(_connections):
+            opened = connection._writer and connection._writer.get_extra_info("socket")
+            if opened and opened.fileno() >= 0:
+                os.dup2(nothing.fileno(), opened.fileno(), inheritable=False)
+    _connections.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class Location:
@@ -63,6 +81,7 @@ class Location:
             options["host"], options["port"] = await self._find_master(self.master_name)
         connection: AbstractConnection = options.pop("connection_class", Connection)(**options)
         await connection.connect()
+        _connections.add(connection)
         return connection
 
     async def _find_master(self, name: str) -> Any:

@@ -29,10 +29,6 @@ class Refused(CeleriacError):
         self.why, self.detail = why, detail
 
 
-class OpFailed(CeleriacError):
-    """The op raised, or Redis would not take it. Nothing of it was stored."""
-
-
 class Op(Generic[T]):
     """An op with its arguments, ready to be sent."""
 

@@ -27,6 +27,7 @@ class Grant(Struct, kw_only=True):
     safe: bool = False
     needs_approval: bool = False
     cleared: bool = False
+    agent: str | None = None
     trace_context: dict[str, str] | None = None
     input: bytes = b""
     context: bytes = b""
@@ -42,6 +43,11 @@ def open_round(
     *, claim: ClaimRef, round: str, body: Member, members: list[Member], inputs: list[bytes], early: bool
 ) -> None:
     """`early` members go out at once. The others wait for the round to be sealed."""
+
+
+@op("open.alone", new_work=True)
+def open_alone(*, round: str, scope: str, member: Member, input: bytes, delay: float) -> None:
+    """A job in a round of its own, unless that is there already."""
 
 
 class Granted(Struct, array_like=True, gc=False):

@@ -4,11 +4,17 @@ The first holds what a turn usually shows of it. Readers go on until they have t
 piece may have any length.
 """
 
+from collections.abc import Iterator
+
 FIRST, LATER = 128 * 1024, 2 * 1024 * 1024
 
 
 def cut(value: bytes) -> list[bytes]:
-    return [value[:FIRST], *(value[at : at + LATER] for at in range(FIRST, len(value), LATER))]
+    return [value[:FIRST], *after_the_first(value)]
+
+
+def after_the_first(value: bytes) -> Iterator[bytes]:
+    return (value[at : at + LATER] for at in range(FIRST, len(value), LATER))
 
 
 def field(name: str, job_field: str, number: int = 0) -> str:

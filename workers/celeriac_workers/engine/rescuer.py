@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from celeriac_workers.engine import ops
 from celeriac_workers.engine.client import OpClient
-from celeriac_workers.engine.op import OpFailed
+from celeriac_workers.errors import OpFailed
 from celeriac_workers.telemetry import log, log_once
 
 _TICK = 0.15

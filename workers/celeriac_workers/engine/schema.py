@@ -17,7 +17,8 @@ class Kind(enum.StrEnum):
     TURN = "turn"
     """A chord's body."""
     NOTICE = "notice"
-    """Stands alone."""
+    START = "start"
+    """These two stand alone."""
 
 
 class Limit(Struct, omit_defaults=True, frozen=True):

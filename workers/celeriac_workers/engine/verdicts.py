@@ -27,6 +27,10 @@ class Returned(Verdict, frozen=True, gc=False):
     media: bytes = b""
 
     @property
+    def is_large(self) -> bool:
+        return len(self.output) > pieces.FIRST or len(self.media) > pieces.FIRST
+
+    @property
     def label(self) -> str:
         return f"{len(self.output) + len(self.media)} bytes"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import traceback
 from collections.abc import Iterator
@@ -11,10 +12,12 @@ from celeriac_workers import telemetry
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Fallback
 from celeriac_workers.engine.verdicts import Cleared, Failed, Lost, Returned, Verdict, Wait
-from celeriac_workers.loops import tool_loop
+from celeriac_workers.guests import loops as guest_loops
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools import results
 from celeriac_workers.tools.context import Context, Deferred, Reporter
+from celeriac_workers.tools.options import Queue
+from celeriac_workers.tools.progress import Progress
 from celeriac_workers.tools.schema import InvalidArguments
 from celeriac_workers.tools.tool import Arguments, Tool
 
@@ -31,13 +34,16 @@ def run(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
         if (arguments := call.prepare(report)) is not None:
             value = tool.invoke(claim, arguments)
             # A sync wrapper around a coroutine function has not run the tool yet.
-            call.finish(tool_loop.wait(value) if inspect.iscoroutine(value) else value)
+            call.finish(guest_loops.wait(tool.name, lambda: value) if inspect.iscoroutine(value) else value)
     return call.verdict
 
 
 async def run_async(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
     with _Call(tool, claim) as call:
-        if (arguments := call.prepare(report)) is not None:
+        # A built-in tool runs on the engine loop, where a user's predicate must not.
+        elsewhere = tool.options.queue is Queue.TURNS and callable(tool.options.approval)
+        arguments = await asyncio.to_thread(call.prepare, report) if elsewhere else call.prepare(report)
+        if arguments is not None:
             with cancelled_on_stop(claim):
                 value = await tool.invoke(claim, arguments)
             call.finish(value)
@@ -65,6 +71,7 @@ class _Call:
     def __init__(self, tool: Tool, claim: Claim[Any]) -> None:
         self._tool, self._claim = tool, claim
         self.verdict: Verdict = _NO_OUTCOME
+        self._progress: Progress | None = None
 
     def __enter__(self) -> "_Call":
         attributes = {
@@ -83,6 +90,8 @@ class _Call:
         is_the_tools = isinstance(error, Exception | asyncio.CancelledError | SystemExit | KeyboardInterrupt)
         if error and is_the_tools:
             self.verdict = verdict_for(error)
+        if self._progress:
+            self._progress.finish()
         if type(self.verdict) is Failed:
             self._span.fail(self.verdict.label)
         self._tracing.__exit__(None, None, None)
@@ -101,7 +110,10 @@ class _Call:
         elif claim.grant.needs_approval:
             self.verdict = Cleared()
         elif not claim.stopped:
-            return arguments | {name: Context(claim, report) for name in tool.parameters.context}
+            if tool.parameters.context:
+                self._progress = Progress(functools.partial(report, claim))
+                arguments |= dict.fromkeys(tool.parameters.context, Context(claim, self._progress))
+            return arguments
         return None
 
     def finish(self, value: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from celeriac_workers.engine.claims import Claim
-from celeriac_workers.text import repair, shorten
+from celeriac_workers.tools.progress import Progress
 
 Reporter = Callable[[Claim[Any], str], None]
 
@@ -28,8 +28,8 @@ class Deferred:
 class Context:
     """Give a tool a parameter of this type. Celeriac fills it in, and Claude never sees it."""
 
-    def __init__(self, claim: Claim[Any], report: Reporter) -> None:
-        self._claim, self._report = claim, report
+    def __init__(self, claim: Claim[Any], progress: Progress) -> None:
+        self._claim, self._progress = claim, progress
         self.run_id: str = claim.scope
         self.call_id: str = claim.job
         """The same on every attempt and unique to this call, so it serves as an idempotency key."""
@@ -52,7 +52,7 @@ class Context:
 
     def progress(self, message: str) -> None:
         """Tell watchers how far the call has come. Claude does not see it."""
-        self._report(self._claim, shorten(repair(str(message)), 500))
+        self._progress.report(str(message))
 
     def defer(self, timeout: float | timedelta | None = None) -> Any:
         """Return this to give up the slot. The call waits for `run.complete(call_id, value)`."""

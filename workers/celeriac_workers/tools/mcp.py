@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from celeriac_workers.engine.verdicts import Lost
-from celeriac_workers.errors import ConfigError
-from celeriac_workers.loops import PerProcess, spawn, tool_loop
+from celeriac_workers.errors import ConfigError, DefinitionError
+from celeriac_workers.loops import BackgroundLoop, PerProcess, spawn
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.options import check_options
 from celeriac_workers.tools.schema import InvalidArguments, Schema, decode_containers
@@ -22,6 +22,7 @@ try:
 except ImportError as missing:
     raise ConfigError("MCP tools need the `mcp` extra: install Celeriac with [mcp].") from missing
 
+_loop = BackgroundLoop("celeriac-mcp")  # A session belongs to one loop, which no tool can block.
 _CONNECT_TIMEOUT = 30
 _PROBE_TIMEOUT = 10
 
@@ -36,14 +37,18 @@ class McpServer:
             server = shlex.split(server)
         if isinstance(server, list | tuple):
             server = mcp.StdioServerParameters(command=str(server[0]), args=[str(a) for a in server[1:]])
-        check_options({"name": "mcp", **options})
+        if (own := options.keys() & {"name", "description"}) and len(only or ()) != 1:
+            raise DefinitionError(
+                f"app.mcp: {min(own)}= fits only one tool. Use prefix=, or name that one in only=."
+            )
+        self.per = check_options({"name": "mcp", **options}).per
         self.queue: str | None = options.get("queue")
         self._prefix, self._only, self._trusted, self._options = prefix, only, trusted, options
         self._session = PerProcess(lambda: _Session(server))
 
     def list_tools(self) -> list[Tool]:
         try:
-            listed = tool_loop.wait(self._session.get().list_tools())
+            listed = _loop.wait(self._session.get().list_tools())
         except Exception as error:
             raise ConfigError(
                 f"Cannot list an MCP server's tools ({error!r}). Check its command or URL."
@@ -55,7 +60,7 @@ class McpServer:
 
     def _adapt(self, listed: mcp_types.Tool, names: list[str]) -> Tool:
         async def call(**arguments: Any) -> Any:
-            result = await self._session.get().call(listed.name, arguments)
+            result = await _loop.wait_async(self._session.get().call(listed.name, arguments))
             # A server that dies in mid-call is a lost worker: only a safe call runs again.
             return Lost() if result is None else _read(result)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 # Past 20 images in a request the API's limit drops to 2,000 px, even for those already in history.
 MAX_SIDE = 2000
 MAX_IMAGE_BYTES = 1_500_000
+MAX_PIXELS = 40_000_000
 MAX_PDF_BYTES = 7_000_000
 MAX_PDF_PAGES = 100
 _PAGES_PER_IMAGE = 5
@@ -62,15 +63,16 @@ def _prepare_image(data: bytes) -> Attachment:
     from PIL import Image, ImageOps
 
     image: Image.Image = Image.open(io.BytesIO(data))
+    size = image.size
+    image.draft(None, (MAX_SIDE, MAX_SIDE))  # A large JPEG is decoded at a fraction of its size.
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{size[0]} by {size[1]} px is over {MAX_PIXELS // 10**6} million; scale it down")
     image.load()
     kind = image.format or ""
-    if (
-        kind not in ("PNG", "JPEG", "GIF", "WEBP")
-        or max(image.size) > MAX_SIDE
-        or len(data) > MAX_IMAGE_BYTES
-    ):
-        image = ImageOps.exif_transpose(image).convert("RGBA")
+    if kind not in ("PNG", "JPEG", "GIF", "WEBP") or max(size) > MAX_SIDE or len(data) > MAX_IMAGE_BYTES:
+        image = image if image.mode in ("RGB", "RGBA", "L") else image.convert("RGBA")
         image.thumbnail((MAX_SIDE, MAX_SIDE))
+        image = ImageOps.exif_transpose(image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
         kind = "JPEG" if kind == "JPEG" else "PNG"
         while len(data := as_bytes(image, kind)) > MAX_IMAGE_BYTES:

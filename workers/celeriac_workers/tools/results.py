@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
@@ -18,6 +19,8 @@ from celeriac_workers.tools import media
 
 MAX_RESULT_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 100
+MAX_VALUES = 5_000_000
+_LONGEST_INTEGER = 10**4000  # Python refuses to read much longer ones back.
 _TOO_LARGE = f"it is over the limit of {MAX_RESULT_BYTES >> 20} MB; return less, or a path to it"
 
 
@@ -45,13 +48,22 @@ def _join_content_blocks(value: Any, walk: "_Walk") -> Any:
 class _Walk:
     def __init__(self) -> None:
         self.attachments: list[media.Attachment] = []
-        self._size = 0  # A lower bound, so that an endless or exponential value is refused early.
+        self._size = self._values = self._attached = (
+            0  # So that an endless or exponential value is refused early.
+        )
 
     def plain(self, value: Any, depth: int) -> Any:
         kind = type(value)
         self._size += len(value) if kind is str else 2
+        self._values += 1
         if self._size > MAX_RESULT_BYTES:
             raise ValueError(_TOO_LARGE)
+        if self._values > MAX_VALUES:
+            raise ValueError(
+                f"it holds over {MAX_VALUES:,} values, or has no end; return less, or a path to it"
+            )
+        if kind is int and abs(value) >= _LONGEST_INTEGER:
+            raise ValueError("it holds an integer of over 4,000 digits; return that as text")
         if kind is str:
             return repair(value)
         if kind is int or kind is bool or value is None:
@@ -62,11 +74,23 @@ class _Walk:
             )
         if depth > MAX_DEPTH:
             raise ValueError(f"it refers to itself, or nests more than {MAX_DEPTH} levels deep")
-        if kind is list or kind is tuple or (kind is not dict and isinstance(value, Iterator)):
+        if kind is list or kind is tuple:
             return [self.plain(item, depth + 1) for item in value]
+        if kind is not dict and isinstance(value, Iterator):
+            return self._items(value, depth + 1)
         if kind is dict and "source" not in value:
             return self._object(value, depth + 1)
         return self._other(value, depth + 1)
+
+    def _items(self, items: Iterator[Any], depth: int) -> msgspec.Raw:
+        """Encoded as they come, since as objects they would take many times the limit."""
+        encoded = bytearray()
+        while True:
+            before = self._size
+            if not (some := [self.plain(item, depth) for item in itertools.islice(items, 1000)]):
+                return msgspec.Raw(b"[%b]" % bytes(encoded[:-1]))
+            encoded += (part := msgspec.json.encode(some)[1:-1]) + b","
+            self._size = before + len(part)
 
     def _object(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
         plain = {}
@@ -102,6 +126,9 @@ class _Walk:
         if isinstance(prepared, str):
             return repair(prepared)
         self.attachments.append(prepared)
+        self._attached += len(prepared.block["source"]["data"])
+        if self._attached > MAX_RESULT_BYTES:
+            raise ValueError(_TOO_LARGE)
         return f"[{prepared.block['type']}: attachment {len(self.attachments)}]"
 
 

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -46,7 +46,7 @@ class Tool:
         self._key = self._reader("key", options.key) if options.key else None
 
     @classmethod
-    def from_function(cls, function: Any, given: dict[str, Any]) -> "Tool":
+    def from_function(cls, function: Any, given: dict[str, Any]) -> Self:
         if not callable(function) or inspect.isclass(function):
             raise DefinitionError(
                 f"{function!r} cannot be a tool. Pass a function, a Celery task or a @beta_tool; "

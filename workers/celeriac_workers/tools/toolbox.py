@@ -1,6 +1,7 @@
 """An app's tools by name, with those of servers that must be asked first."""
 
 import threading
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from celeriac_workers.errors import DefinitionError
@@ -12,6 +13,7 @@ from celeriac_workers.tools.tool import Tool
 @runtime_checkable
 class ToolSource(Protocol):
     queue: str | None
+    per: str | None
 
     def list_tools(self) -> list[Tool]: ...
 
@@ -48,6 +50,21 @@ class Toolbox:
                     self.check_free(tool.name)
                 self.sources[source] = [self.add(tool) for tool in tools]
             return tools
+
+    def checker(self, entries: Sequence[object]) -> Callable[[str], bool]:
+        """Whether a name is among these tools and sources. One that has not been asked yet may have any."""
+        names = {entry.name for entry in entries if isinstance(entry, Tool)}
+        sources = [source for source in self.sources if any(entry is source for entry in entries)]
+
+        def is_among(name: str) -> bool:
+            if name in names:
+                return True
+            listed = [self.sources[source] for source in sources]
+            return any(
+                name not in self.tools if tools is None else self.tools.get(name) in tools for tools in listed
+            )
+
+        return is_among
 
     def find(self, name: str) -> Tool | None:
         """Never blocks. A miss makes sources list their tools, so a later look may succeed."""

@@ -2,11 +2,13 @@
 
 local budget = require('budget')
 local cancel = require('cancel')
+local chores = require('chores')
 local clock = require('clock')
 local events = require('events')
 local jobs = require('jobs')
 local keys = require('keys')
 local metrics = require('metrics')
+local nesting = require('nesting')
 local prune = require('prune')
 local quarantine = require('quarantine')
 local runs = require('runs')
@@ -23,17 +25,27 @@ local TURN_FAILURES, PASSES = 2, 8
 
 function hooks.admit(job)
   local run = runs.of(job)
-  if not run then return job.kind == 'notice' or jobs.move(job, 'idle') end
+  if not run then return jobs.round(job).disposable or jobs.move(job, 'idle') end
   quarantine.check(run)
   if job.kind == 'turn' then return turn.admit(run, job) end
   if run.quarantined then return jobs.move(job, 'held', 'paused') end
   return job.needs_approval or not job.delegates or budget.reserve(run, job)
 end
 
+function hooks.adapt_limits(opener, limits)
+  local run = limits[1].is_key and runs.of(opener)
+  if run and run.parent then nesting.share_key(run, limits[1]) end
+end
+
+function hooks.limits_above(job)
+  local run = job.index and runs.of(job)
+  return run and run.parent and nesting.limits_above(run)
+end
+
 function hooks.brief(job, grant, blobs)
   local run = runs.of(job)
   if not run then return end
-  grant.trace_context = run.trace_context
+  grant.trace_context, grant.agent = run.trace_context, run.agent
   if job.wants_context then blobs.context = keys.run(run.root or run.id):get('context') end
   if job.kind == 'turn' then turn.brief(run, job, grant, blobs) end
 end
@@ -57,6 +69,8 @@ local function call_moved(run, round, job, was)
     events.emit_call(run, 'call_started', job, 'worker', 'attempt')
   elseif job.state == 'waiting' then
     announce_wait(run, job)
+  elseif run.parent and (job.why == 'key' or job.why == 'limit') then
+    chores.add('nesting', job.id)
   elseif job.state == 'done' then
     events.emit_call(run, 'call_ended', job, job.failure and 'failure')
     if not job.failure then

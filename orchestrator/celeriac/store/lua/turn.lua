@@ -36,7 +36,7 @@ function turn.brief(run, job, grant, blobs)
   local round = jobs.round(job)
   local memo = round.memo
   grant.config, grant.turn, grant.memo, grant.waited = run.config, run.turn, memo, job.sent - job.created
-  grant.log_length = keys.log(run.id):length()
+  grant.created, grant.log_length = run.created, keys.log(run.id):length()
   if (memo.context_bytes or 0) <= SMALL_CONTEXT then blobs.log = keys.log(run.id):range(memo.context_at) end
   if not memo.hold_inbox then blobs.inbox = keys.inbox(run.id):range(0) end
   if not round.ungathered then return end

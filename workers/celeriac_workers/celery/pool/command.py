@@ -12,6 +12,9 @@ from celery import signals
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
 from celeriac_workers.celery.pool.pool import Pool
+from celeriac_workers.errors import ConfigError
+
+_NEEDS_PROCESSES = ("--time-limit", "--soft-time-limit", "--max-tasks-per-child", "--max-memory-per-child")
 
 
 def run_worker(binding: Binding, flags: Sequence[str]) -> None:
@@ -28,12 +31,22 @@ def run_worker(binding: Binding, flags: Sequence[str]) -> None:
         # Several workers on one machine need names of their own, and none needs to hear the others.
         defaults = ["-n", f"celeriac-{os.getpid()}@%h", "--without-gossip", "--without-mingle"]
         if not any(re.match(r"-P|--pool\b", flag) for flag in flags):
+            _refuse_what_needs_processes(flags)
             binding.celery.conf.update(worker_pool=Pool, worker_concurrency=DEFAULT_SLOTS)
     # Not through the `celery` command, which would load its shell and Flower into every worker.
     worker.params += [
         option for kind in ("worker", "preload") for option in binding.celery.user_options[kind]
     ]
     worker.main([*defaults, *flags], "celeriac worker", obj=CLIContext(binding.celery, None, None))
+
+
+def _refuse_what_needs_processes(flags: Sequence[str]) -> None:
+    for flag in flags:
+        if (name := flag.partition("=")[0]) in _NEEDS_PROCESSES:
+            raise ConfigError(
+                f"{name} needs a process per task, and this pool has none. Add -P prefork, or give "
+                "tools timeout=."
+            )
 
 
 def _collect_again(**_: Any) -> None:

@@ -2,34 +2,40 @@
 
 import asyncio
 import base64
+import contextlib
+import contextvars
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import msgspec
+from celery import signals
 from celery.app.trace import build_tracer
 from celery.worker import state as worker_state
 
 from celeriac_workers.celery import messages
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.celery.connections import Connections
-from celeriac_workers.celery.handlers import Handler
+from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.celery.pool.other_tasks import OtherTask
 from celeriac_workers.celery.pool.task_events import TaskEvents
-from celeriac_workers.celery.pool.threads import Threads
 from celeriac_workers.celery.tasks import Attempt
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.intake import Intake, Slots, Taken
 from celeriac_workers.engine.schema import Kind
-from celeriac_workers.engine.verdicts import Failed, Lost, Verdict
+from celeriac_workers.engine.verdicts import Failed, Lost, Returned, Verdict
+from celeriac_workers.guests import loops as guest_loops
+from celeriac_workers.guests import slots
+from celeriac_workers.guests.threads import Threads
 from celeriac_workers.loops import engine_loop, spawn
 from celeriac_workers.telemetry import log
 
 DEFAULT_SLOTS = 100
 TURN_SLOTS = 1000
+_MOST_LENT = 2000
+_TASK_SIGNALS = (signals.task_prerun, signals.task_postrun, signals.task_success, signals.task_failure)
 
 
 class Dispatcher:
@@ -39,11 +45,11 @@ class Dispatcher:
         self,
         binding: Binding,
         queues: Callable[[], list[str]],
-        slots: int,
+        size: int,
         other: Callable[[OtherTask], None],
     ) -> None:
         self.threads, self._other = Threads(), other
-        self._connections = connections = binding.connections
+        self.connections = connections = binding.connections
         self._hostname = binding.profile.name or socket.gethostname()
         self._events = TaskEvents(
             binding.celery, connections.queues, connections.client.location.db, self._hostname
@@ -55,17 +61,18 @@ class Dispatcher:
         }
         self._ended: deque[_Running] = deque()
         self._collecting = False
+        self._lent: set[object] = set()
         turns = binding.turn_queue
-        self._tool_slots = Slots(lambda: [queue for queue in queues() if queue != turns], slots)
+        self.tool_slots = Slots(lambda: [queue for queue in queues() if queue != turns], size)
         self._turn_slots = Slots(lambda: [queue for queue in queues() if queue == turns], TURN_SLOTS)
         self._opening = spawn(self._open())
 
     async def _open(self) -> None:
-        connections = self._connections
+        connections = self.connections
         self._claimant = await asyncio.shield(connections.join())
-        slots = [self._tool_slots, self._turn_slots]
+        both = [self.tool_slots, self._turn_slots]
         self._intake = Intake(
-            connections.client, self._claimant, slots, connections.handlers.names, self._take
+            connections.client, self._claimant, both, connections.handlers.names, self._take
         )
 
     def close(self) -> None:
@@ -76,19 +83,16 @@ class Dispatcher:
         self.close()
         if self._opening.done() and not self._opening.cancelled():
             await self._intake.drained()
+            while self._lent:
+                await asyncio.sleep(0.05)
+            await self._intake.drained()
             self._events.flush()
             await self._claimant.settled()
 
-    def resize(self, slots: int) -> None:
-        self._tool_slots.size = slots
+    def resize(self, size: int) -> None:
+        self.tool_slots.size = size
         if self._opening.done():
             self._intake.look_again()
-
-    def occupy_slot(self) -> None:
-        self._tool_slots.busy += 1
-
-    def free_slot(self) -> None:
-        self._intake.free(self._tool_slots)
 
     def _take(self, taken: Taken) -> None:
         try:
@@ -100,7 +104,7 @@ class Dispatcher:
         if isinstance(found, OtherTask):
             return self._other(found)
         request, kwargs = found
-        handler = self._connections.handlers.find(self._tasks[request["task"]].kind, kwargs["name"])
+        handler = self.connections.handlers.find(self._tasks[request["task"]].kind, kwargs["name"])
         if taken.claim:
             assert handler
             return self._claimant.when_safe(
@@ -120,7 +124,7 @@ class Dispatcher:
     def _read(self, taken: Taken) -> OtherTask | tuple[dict[str, Any], dict[str, str]]:
         """For a job: its task's request and arguments."""
         if taken.due:
-            [signature] = self._connections.canvas.signatures(taken.due)
+            [signature] = self.connections.canvas.signatures(taken.due)
             (request, embedded), kwargs = messages.task_parts(signature, self._hostname), signature["kwargs"]
         else:
             message = msgspec.json.decode(taken.message or b"")
@@ -136,23 +140,15 @@ class Dispatcher:
 
     def _start(
         self,
-        slots: Slots,
+        which: Slots,
         handler: Handler,
         request: dict[str, Any],
         kwargs: dict[str, str],
         claim: Claim[Any] | None,
     ) -> None:
         if claim is None:
-            return self._intake.free(slots)
-        running = _Running(
-            self._connections,
-            handler,
-            claim,
-            self._tasks[request["task"]],
-            request,
-            kwargs,
-            partial(self._intake.free, slots),
-        )
+            return self._intake.free(which)
+        running = _Running(self, handler, claim, self._tasks[request["task"]], request, kwargs, which)
         worker_state.task_accepted(running)
         self._events.add(
             "task-received",
@@ -165,18 +161,42 @@ class Dispatcher:
             retries=0,
         )
         self._events.add("task-started", running.id)
-        if handler.loop is engine_loop:
-            spawn(self._run_coroutine(running))
-        elif handler.loop:
-            handler.loop.soon(spawn, self._run_coroutine(running))
+        if handler.place is Place.ENGINE_LOOP:
+            spawn(self._run_coroutine(running), contextvars.Context())
+            return
+        claim.on_stop(running.free_slot)  # Code that is no longer wanted may be slow to stop, or never do.
+        if handler.place is Place.GUEST_LOOP:
+            guest_loops.start(claim.name, partial(self._run_coroutine, running), running.on_stranded)
         else:
-            # A thread cannot be stopped, so one that is no longer wanted gives up its slot.
-            claim.on_stop(running.free_slot)
             self.threads.submit(partial(self._trace, running))
 
     async def _run_coroutine(self, running: "_Running") -> None:
         running.verdict = await running.execute_async()
-        self._trace(running)
+        if any(
+            signal.receivers for signal in _TASK_SIGNALS
+        ):  # Their receivers are users' code, and may block.
+            self.threads.submit(partial(self._trace, running))
+        else:
+            self._trace(running)
+
+    @contextlib.contextmanager
+    def lend(self, running: "_Running") -> Iterator[None]:
+        """From the call's own thread or loop: its slot serves others for the length of the block."""
+        if len(self._lent) >= _MOST_LENT:
+            raise slots.no_slot(f"{_MOST_LENT:,} tools on this worker are doing so already")
+        self._lent.add(mark := object())
+        engine_loop.soon(running.free_slot)
+        try:
+            yield
+        finally:
+            self._lent.discard(mark)
+            engine_loop.soon(running.take_slot)
+
+    def occupy(self, which: Slots) -> None:
+        which.busy += 1
+
+    def free(self, which: Slots) -> None:
+        self._intake.free(which)
 
     def _trace(self, running: "_Running") -> None:
         try:
@@ -203,9 +223,11 @@ class Dispatcher:
             else:
                 runtime = time.time() - running.time_start
                 self._events.add("task-succeeded", running.id, result=verdict.label, runtime=runtime)
-            # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
-            self._connections.settle(running.claim, verdict, running.body)
-            running.free_slot()
+            if type(verdict) is Returned and verdict.is_large:  # So that results cannot pile up in memory.
+                self.connections.settle(running.claim, verdict, running.body, running.free_slot)
+            else:  # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
+                self.connections.settle(running.claim, verdict, running.body)
+                running.free_slot()
             del running.request["attempt"]  # So that both go without the garbage collector.
 
 
@@ -216,30 +238,39 @@ class _Running(Attempt):
 
     def __init__(
         self,
-        connections: Connections,
+        dispatcher: Dispatcher,
         handler: Handler,
         claim: Claim[Any],
         task: Any,
         request: dict[str, Any],
         kwargs: dict[str, str],
-        free_slot: Callable[[], None],
+        which: Slots,
     ) -> None:
-        super().__init__(connections, handler, claim, request["id"])
+        super().__init__(dispatcher.connections, handler, claim, request["id"])
         self.task, self.type, self.name = task, request["task"], request["shadow"]
         self.request, self.kwargs = request, kwargs
         request["attempt"] = self
         self.time_start = time.time()
         self.reported: Verdict = _NO_REPORT
         self.body: Any = None
-        self._free_slot: Callable[[], None] | None = free_slot
+        self._dispatcher, self._slots, self._has_slot = dispatcher, which, True
+
+    def enter(self) -> None:
+        super().enter()
+        slots.lender.set(partial(self._dispatcher.lend, self))
 
     def report(self, verdict: Verdict, body: Any = None) -> None:
         self.reported, self.body = verdict, body
 
     def free_slot(self) -> None:
-        if self._free_slot:
-            self._free_slot()
-        self._free_slot = None
+        if self._has_slot:
+            self._has_slot = False
+            self._dispatcher.free(self._slots)
+
+    def take_slot(self) -> None:
+        if not (self._has_slot or self.claim.stopped) and "attempt" in self.request:
+            self._has_slot = True
+            self._dispatcher.occupy(self._slots)
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
         engine_loop.soon(self.claim.stop)

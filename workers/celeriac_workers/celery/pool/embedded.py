@@ -65,12 +65,12 @@ class _Worker:
                 )
             finally:
                 task.release()
-                engine_loop.soon(self._dispatcher.free_slot)
+                engine_loop.soon(self._dispatcher.free, self._dispatcher.tool_slots)
 
         def start() -> None:
             del self._countdowns[task]
             task.start()
-            self._dispatcher.occupy_slot()
+            self._dispatcher.occupy(self._dispatcher.tool_slots)
             self._dispatcher.threads.submit(run)
 
         delay = datetime.fromisoformat(headers["eta"]).timestamp() - time.time() if headers.get("eta") else 0

@@ -99,13 +99,13 @@ class Pool(BasePool):
         for task in self._by_id.get(correlation_id, [])[:1]:
             self._forget(task)
             task.start()
-        engine_loop.soon(dispatcher.occupy_slot)
+        engine_loop.soon(dispatcher.occupy, dispatcher.tool_slots)
 
         def run() -> None:
             try:
                 apply_target(target, args, kwargs, callback, accept_callback)
             finally:
-                engine_loop.soon(dispatcher.free_slot)
+                engine_loop.soon(dispatcher.free, dispatcher.tool_slots)
 
         dispatcher.threads.submit(run)
 

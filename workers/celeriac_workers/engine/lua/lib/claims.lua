@@ -4,6 +4,7 @@
 
 local clock = require('clock')
 local db = require('db')
+local hooks = require('hooks')
 local jobs = require('jobs')
 local keys = require('keys')
 local limits = require('limits')
@@ -45,8 +46,15 @@ function claims.begin(job, token)
   job.token = token
 end
 
--- Tell the process that the job which it runs is no longer wanted.
+-- Tell the process that the job which it runs is no longer wanted. Until its code has stopped, it
+-- also keeps the limits that others hold on its behalf.
 function claims.stop(job)
+  local held = claims.held(job.token)
+  for _, name in ipairs(held and hooks.limits_above(job) or {}) do
+    keys.taken(name):add(job.token, 0)
+    held = held .. ' ' .. name
+    claims.hold(job.token, held)
+  end
   db.publish('claimant:' .. claimant_of(job.token), job.token)
 end
 

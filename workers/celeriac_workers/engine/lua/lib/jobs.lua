@@ -2,6 +2,8 @@
 --
 -- The engine knows jobs only by name. The layer above brings a `hooks` file:
 --   admit(job)                false to refuse a claim, having moved the job elsewhere
+--   adapt_limits(job, limits) of a member in the round that this job opens
+--   limits_above(job)         the names of limits that are held for it by the jobs that delegated to it
 --   brief(job, grant, blobs)  add to what a claim returns
 --   moved(job, was)           a job has left the state `was`
 --   recall(job)               stop what works on a delegated job's behalf; false if nothing does

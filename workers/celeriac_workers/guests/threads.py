@@ -4,12 +4,14 @@ Waking a thread per job makes them all fight for the GIL. Here a thread that tak
 the next only if more jobs wait, so quick jobs share one thread and slow ones fan out.
 """
 
+import asyncio
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
 
-from celeriac_workers.loops import start_thread
-from celeriac_workers.telemetry import log
+from celeriac_workers.loops import engine_loop, start_thread
+from celeriac_workers.telemetry import log, log_once
 
 _IDLE_SECONDS = 60
 
@@ -31,8 +33,21 @@ class Threads:
             self._one_is_coming = True
             if self._sleepers:
                 self._sleepers.pop().release()
-            else:
+                return
+            try:
                 start_thread(self._work, "celeriac-tool")
+            except (RuntimeError, MemoryError) as error:
+                log_once(f"No thread could be started ({error}). Calls wait for one to become free.")
+                engine_loop.soon(self._try_again_soon)
+
+    def _try_again_soon(self) -> None:
+        def again() -> None:
+            with self._lock:
+                self._one_is_coming = False
+                if self._jobs:
+                    self._call_one()
+
+        asyncio.get_running_loop().call_later(0.1, again)
 
     def _work(self) -> None:
         alarm = threading.Lock()
@@ -49,7 +64,7 @@ class Threads:
                     self._call_one()
             if job:
                 try:
-                    job()
+                    contextvars.Context().run(job)
                 except BaseException:
                     log.exception("A task failed outside Celery's tracer")
             elif not (was_called := self._sleep(alarm)):

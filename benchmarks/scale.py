@@ -1,7 +1,9 @@
 """Celeriac alone: large work beside a tenth of it, recovery, and what waiting costs. Needs Linux's /proc."""
 
 import asyncio
+import collections
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -290,6 +292,56 @@ def stored_runs(lab):
         yield (
             f"{total:,}: ms for {python}, first page {first:.0f}, last page {last:.0f}, metrics {metrics:.0f}"
         )
+
+
+def longest_steps(lab, started):
+    """Cancel, export, prune and import a run, with Redis's slow log on."""
+    saved, figures = [], []
+    actions = {
+        "cancel": started.cancel,
+        "export": lambda: saved.append(started.export()),
+        "prune": lambda: ours.app.prune(older_than=0),
+        "import": lambda: ours.app.import_run(saved[0]),
+    }
+    lab.redis.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
+    for name, action in actions.items():
+        lab.redis.slowlog_reset()
+        took = timed(action)
+        longest = max((entry["duration"] for entry in lab.redis.slowlog_get(100_000)), default=0)
+        figures.append(f"{name} {took:.2f} s ({longest / 1000:.0f} ms)")
+    ours.app.prune(older_than=0)
+    return ", ".join(figures)
+
+
+def waiting(text, calls):
+    """A run in whose tree this many calls wait for approval."""
+    started = ours.scaler.start(text)
+    asked = (event for event in started.events() if event.type == "call_waiting")
+    collections.deque(itertools.islice(asked, calls), 0)
+    return started
+
+
+@case
+def steps_on_a_tree(lab):
+    lab.workers(1)
+    for branches in (20, 200):
+        leaves = prompt(1, 199, "leaf", {"prompt": prompt(1, 1, "gated")})
+        started = waiting(prompt(1, branches, "branch", {"prompt": leaves}), branches * 199)
+        yield f"{branches * 200:,} runs: {longest_steps(lab, started)}"
+
+
+@case
+def steps_on_a_round(lab):
+    lab.workers(1)
+    for calls in (1000, 10_000):
+        yield f"{calls:,} calls: {longest_steps(lab, waiting(prompt(1, calls, 'gated'), calls))}"
+
+
+@case
+def steps_on_a_long_run(lab):
+    lab.workers(1)
+    for turns in (200, 2000):
+        yield f"{turns:,} turns: {longest_steps(lab, run(turns, 1, 'text', {'size': 6000}))}"
 
 
 @case

@@ -116,7 +116,7 @@ def test_a_scheduled_start_is_held_by_no_worker_shows_no_context_and_can_be_revo
         )
     )
     assert "secret" not in json.dumps(scheduled)
-    revoked.revoke(reply=True, limit=1, timeout=10)
+    own.app.celery.control.revoke(revoked.id, reply=True, limit=1, timeout=10)
     until(lambda: len(own.redis.client.keys("*:round:" + "?" * 24)) <= 1)
     doomed.kill()
     own.worker()

@@ -1,6 +1,7 @@
 """Many runs under seeded faults. CHAOS_SEEDS=1,2,3 runs the long form."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -9,7 +10,6 @@ import time
 from collections import Counter
 
 import pytest
-import redis
 
 from celeriac import Conflict
 from celeriac.testing import Error, Reply, batch, call
@@ -19,6 +19,8 @@ from support.fleet import until
 SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "").split(",") if seed]
 ROUNDS = 3
 FAULTS = ("kill", "freeze", "restart_redis", "drop_messages", "double_messages")
+WEIGHTS = {"read": 8, "write": 8, "upsert": 4, "gated": 2, "helper": 2, "two_at_once": 2, "keyed": 2}
+UNSAFE = ("write", "gated", "two_at_once")
 long_form = pytest.mark.skipif(not SEEDS, reason="set CHAOS_SEEDS to run the long form")
 
 
@@ -26,16 +28,16 @@ class Chaos:
     def __init__(self, fleet, seed):
         self.fleet, self.random, self.runs = fleet, random.Random(seed), []
         self.workers = [fleet.worker(), fleet.worker(), fleet.worker("-P", "prefork", "-c", "3")]
-        self.victims = []
+        self.victims, self.scheduled, self.noisy = [], [], []
         self.planned, self.sent, self.cancelled, self.api_errors = {}, {}, set(), 0
 
     def start_run(self):
         name, rounds = f"run{len(self.runs)}", []
         for turn in range(ROUNDS):
-            tools = self.random.choices(
-                ["read", "write", "upsert", "gated", "helper"], [4, 4, 2, 1, 1], k=self.random.randint(1, 5)
-            )
-            rounds.append([(tool, f"{name}.{turn}.{n}") for n, tool in enumerate(tools)])
+            tools = self.random.choices([*WEIGHTS], [*WEIGHTS.values()], k=self.random.randint(1, 5))
+            # A tag's first letter is its key.
+            tags = (f"{self.random.choice('abc')}.{name}.{turn}.{n}" for n in itertools.count())
+            rounds.append(list(zip(tools, tags, strict=False)))
         faults = [
             Error(),
             Error(500, "api_error"),
@@ -55,10 +57,17 @@ class Chaos:
         self.runs.append(self.fleet.start(script, id=name))
         self.planned[name] = [planned for one_round in rounds for planned in one_round]
 
+    def start_others(self):
+        shop, prompt = self.fleet.shop, self.fleet.script("Done.")
+        self.scheduled.append(shop.reader.s(prompt).apply_async(countdown=self.random.uniform(0, 3)).id)
+        self.scheduled.append(shop.reader.s(prompt).delay().id)
+        self.noisy.append(self.fleet.start(Reply("Done.", seconds=self.random.uniform(0, 1)), agent="noisy"))
+
     def invocation(self, tool, tag):
         if tool == "helper":
             return call(tool, prompt=self.fleet.script(call("read", tag=tag), lambda t: t.results[0]))
-        return call(tool, tag=tag, seconds=self.random.choice([0, 0.05, 0.3, 1]))
+        lengths = [0.02, 0.1] if tool in ("two_at_once", "keyed") else [0, 0.05, 0.3, 1]
+        return call(tool, tag=tag, seconds=self.random.choice(lengths))
 
     def act_as_people(self):
         for run in self.fleet.app.runs(status="waiting", agent="clerk"):
@@ -114,7 +123,14 @@ class Chaos:
             worker.signal(signal.SIGCONT)
 
     def drop_messages(self):
-        self.tamper(redis.Redis.delete)
+        """Those of jobs. A notice is an ordinary task, and its message is all there is of it."""
+
+        def drop(client, queue):
+            for message in client.lrange(queue, 0, -1):
+                if json.loads(message)["headers"]["task"] != "notice":
+                    client.lrem(queue, 1, message)
+
+        self.tamper(drop)
 
     def double_messages(self):
         self.tamper(
@@ -128,6 +144,7 @@ class Chaos:
             self.start_run()
             while len(self.runs) < runs * done / faults:
                 self.start_run()
+            self.start_others()
             self.steer()
             self.act_as_people()
             time.sleep(self.random.uniform(0.2, 1))  # The gap between faults.
@@ -135,9 +152,20 @@ class Chaos:
 
         def all_done():
             self.act_as_people()
-            return all(run.status == "done" for run in self.runs + self.victims)
+            done = {run.id for run in self.fleet.app.runs(status="done", limit=9999)}
+            return {run.id for run in self.runs + self.victims + self.noisy} | {*self.scheduled} <= done
 
         wait_until(all_done, "every run to end", patience)
+        self.fleet.noted(*(f"notice {run.id} done" for run in self.noisy))
+
+    def check_limits(self, groups):
+        """Among calls that ran once and returned: a frozen worker's code goes on after it is replaced."""
+        running, most = Counter(), Counter()
+        for edge, _, tag in (entry.partition(" ") for entry in self.fleet.ledger):
+            if group := groups.get(tag):
+                running[group] += 1 if edge == "start" else -1
+                most[group] = max(most[group], running[group])
+        assert most and all(count <= (2 if group == "two_at_once" else 1) for group, count in most.items())
 
     def check(self):
         started = Counter(
@@ -145,6 +173,7 @@ class Chaos:
         )
         self.fleet.audit()
         assert self.fleet.claude.rejected == [] and self.api_errors
+        limited = {}
         for run in self.runs:
             assert run.result(0) == f"{run.id} done"
             calls, messages = run.calls(), run.messages()
@@ -154,7 +183,9 @@ class Chaos:
             for (tool, tag), made, item in zip(self.planned[run.id], calls, told, strict=True):
                 assert ended[made.id] == 1, f"{tag} has {ended[made.id]} outcomes"
                 assert (item.get("output"), item.get("error")) == (made.output, made.error)
-                unsafe = tool in ("write", "gated")
+                unsafe = tool in UNSAFE
+                if tool in ("two_at_once", "keyed") and made.output and made.attempt == 1:
+                    limited[tag] = tag[0] if tool == "keyed" else tool
                 excuses = (
                     ["unknown"] * unsafe
                     + ["crashed"] * (made.attempt >= 4)
@@ -164,6 +195,8 @@ class Chaos:
                 assert not unsafe or started[tag] <= 1, f"{tag} ran twice"
             for text in self.sent.get(run.id, ()):
                 assert json.dumps(messages).count(text) == 1
+        self.check_limits(limited)
+        assert [len(self.fleet.app.run(id).messages()) for id in self.scheduled] == [2] * len(self.scheduled)
 
 
 def survive(fleet, seed, runs, faults, patience=120, kinds=FAULTS):

@@ -6,6 +6,7 @@ import pytest
 
 from celeriac import InvalidInput
 from celeriac.testing import batch, call
+from support import shop
 from support.fleet import PATIENCE, pending, reaches, unique, until
 
 
@@ -194,3 +195,16 @@ def test_a_sub_agents_limit_is_held_until_its_tools_code_has_stopped(own):
     until(lambda: "(write)" in (second.reason or ""))
     own.open("go")
     assert own.finish(second).results == ["Helped."]
+
+
+def test_a_turn_whose_keys_a_worker_cannot_read_is_left_to_one_that_can(own, monkeypatch):
+    own.worker()
+    for name, value in (newer := {"SHOP_VERSION": "2", "SHOP_KEYS": "1"}).items():
+        monkeypatch.setenv(name, value)
+    own.serve(shop)
+    run = own.start(batch(call("keyed", tag="a1", seconds=0.2), call("newer_keyed", tag="a2")), "Done.")
+    until(lambda: "has the tool 'newer_keyed' yet" in (run.reason or ""))
+    assert own.requests(run) == []
+    own.worker(env=newer)
+    own.finish(run)
+    assert own.ledger == ["start a1", "end a1", "start a2", "end a2"]

@@ -300,8 +300,7 @@ def test_turns_never_overshoot_and_no_sub_agent_starts_that_the_budget_cannot_pa
 def test_tokens_overshoot_by_at_most_one_turn_when_turns_are_alike(fleet):
     child = fleet.script(Reply("Helped.", seconds=0.05))
     run = fleet.start(
-        call("echo"),
-        call("echo"),
+        call("helper", prompt=child),
         call("echo"),
         batch(*[call("helper", prompt=child)] * 100),
         "Done.",

@@ -104,9 +104,10 @@ def test_odd_values_become_strict_json_with_no_digits_lost(fleet):
 
 def test_what_cannot_be_encoded_fails_alone_and_says_that_the_tool_did_run(fleet):
     *failed, fine = fleet.answer(
-        odd("object", "circular", "endless", "huge", "broken_png", "dataclass")
+        odd("object", "circular", "endless", "huge", "broken_png", "vast_png", "long_number", "dataclass")
     ).outputs
     assert all("The tool did run" in text for text in failed) and "64 MB" in failed[3]
+    assert "13000 by 13000 px" in failed[5] and "4,000 digits" in failed[6]
     assert fine == {"x": 1, "day": "2028-02-29"}
 
 

@@ -40,10 +40,12 @@ def gated(value: int) -> int:
 
 
 agent = app.agent("echoer", tools=[echo])
+leaf = app.agent("leaf", tools=[gated])
+branch = app.agent("branch", tools=[leaf])
 scaler = app.agent(
     "scaler",
-    tools=[echo, nap, work, text, gated],
-    budget=Budget(turns=10_000, tokens=1e12),
+    tools=[echo, nap, work, text, gated, branch],
+    budget=Budget(turns=1_000_000, tokens=1e12),
 )
 
 

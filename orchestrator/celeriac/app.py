@@ -181,6 +181,7 @@ class Celeriac:
             prices=self._prices,
             tools=registry.toolbox.tools,
             allows=registry.toolbox.checker(resolved),
+            list_sources=registry.toolbox.list_sources,
             queue_for=registry.queue_for,
         )
         definition = Definition(

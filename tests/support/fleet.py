@@ -142,7 +142,7 @@ class Fleet(contextlib.ExitStack):
 
     def serve(self, module):
         """Use this module's app instead of the shop."""
-        self.shop, self.spec = module.make(self.url), f"{module.__name__}:app"
+        self.shop, self.spec = module.make(url=self.url), f"{module.__name__}:app"
         self.app = self.shop.app
         self.callback(self.app.binding.disconnect)
         return self

@@ -180,6 +180,8 @@ def make(name="shop", url=None, **options):
 
     if os.environ.get("SHOP_VERSION") == "2":
         app.tool(task, name="newer")
+        if os.environ.get("SHOP_KEYS"):
+            app.tool(task, name="newer_keyed", key=lambda tag: tag[0])
         app.agent("newcomer")
 
     app.celery.task(name="chore", shared=False)(work)

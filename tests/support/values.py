@@ -28,6 +28,13 @@ def png(width, height, noisy=False):
     return file.getvalue()
 
 
+def blank_png(side):
+    from PIL import Image
+
+    Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 def pdf(pages):
     from pypdf import PdfWriter
 
@@ -63,6 +70,8 @@ ODD = {
     "heavy_png": lambda: png(1450, 1450, noisy=True),
     "full_png": lambda: png(700, 700, noisy=True),
     "wide_png": lambda: png(2100, 10),
+    "vast_png": lambda: blank_png(13_000),
+    "long_number": lambda: -(10**4299),
     "small_png": lambda: png(4, 4),
     "broken_png": lambda: png(50, 50, noisy=True)[:200],
     "pdf": lambda: pdf(2),

@@ -9,7 +9,6 @@ from celeriac import inputs
 from celeriac.claude.output import OutputType
 from celeriac.events import Event
 from celeriac.runs import reasons, transcript, waiting
-from celeriac.store import export_format
 from celeriac.store.approvals import DecisionKind
 from celeriac.store.budgets import Budget
 from celeriac.store.records import Call, RunInfo, Status, Usage
@@ -162,4 +161,4 @@ class Run(Generic[Output]):
 
     def export(self) -> str:
         """The run and its sub-agents as JSON Lines, for `app.import_run`."""
-        return export_format.write(engine_loop.wait(self._store.exports.family(self.id)))
+        return engine_loop.wait(self._store.exports.write(self.id)).decode()

@@ -23,7 +23,7 @@ class Header(Struct):
     runs: int
 
 
-class ExportedJob(Struct, omit_defaults=True, kw_only=True):
+class ExportedJob(Struct, omit_defaults=True, kw_only=True, gc=False):
     name: str
     queue: str = ""
     summary: str = ""
@@ -71,7 +71,7 @@ class ExportedJob(Struct, omit_defaults=True, kw_only=True):
     traceback: str = ""
 
 
-class ExportedRound(Struct, omit_defaults=True, kw_only=True):
+class ExportedRound(Struct, omit_defaults=True, kw_only=True, gc=False):
     id: str
     root: str
     parent: str | None = None
@@ -84,7 +84,7 @@ class ExportedRound(Struct, omit_defaults=True, kw_only=True):
     turn: ExportedJob
 
 
-class RunFacts(Struct, omit_defaults=True, kw_only=True):
+class RunFacts(Struct, omit_defaults=True, kw_only=True, gc=False):
     id: str
     agent: str
     status: Status
@@ -109,7 +109,7 @@ class RunFacts(Struct, omit_defaults=True, kw_only=True):
     notices: int = 0
 
 
-class ExportedRun(Struct, omit_defaults=True, kw_only=True):
+class ExportedRun(Struct, omit_defaults=True, kw_only=True, gc=False):
     run: RunFacts
     spec: msgspec.Raw
     context: str = ""
@@ -118,7 +118,3 @@ class ExportedRun(Struct, omit_defaults=True, kw_only=True):
     inbox: list[msgspec.Raw] = []
     events: list[msgspec.Raw] = []
     rounds: list[ExportedRound]
-
-
-def write(family: list[ExportedRun]) -> str:
-    return msgspec.json.Encoder().encode_lines([Header(FORMAT, VERSION, len(family)), *family]).decode()

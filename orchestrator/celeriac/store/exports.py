@@ -11,7 +11,15 @@ from celeriac.claude.reply import dump
 from celeriac.errors import InvalidInput
 from celeriac.store import keys
 from celeriac.store.calls import Calls, WholeRound, adopt_jobs
-from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun, RunFacts
+from celeriac.store.export_format import (
+    FORMAT,
+    VERSION,
+    ExportedJob,
+    ExportedRound,
+    ExportedRun,
+    Header,
+    RunFacts,
+)
 from celeriac.store.link import Link
 from celeriac.store.records import Status, Usage
 from celeriac.store.runs import Runs
@@ -26,22 +34,22 @@ class Exports:
     def __init__(self, link: Link, runs: Runs, calls: Calls) -> None:
         self._link, self._runs, self._calls = link, runs, calls
 
-    async def family(self, run_id: str) -> list[ExportedRun]:
-        """The run and its sub-agents, parents first."""
-        top, ids = await self._runs.get(run_id), [run_id]
-        family: list[ExportedRun] = []
+    async def write(self, run_id: str) -> bytes:
+        """A header, and a line for the run and for each of its sub-agents, parents first."""
+        context, ids = await self._runs.context(await self._runs.get(run_id)), [run_id]
+        lines: list[bytes] = []
         specs: dict[str, bytes] = {}
-        while len(family) < len(ids):
-            next_up = await self._runs.many(ids[len(family) : len(family) + _RUNS_AT_ONCE])
-            if [run.id for run in next_up] != ids[len(family) : len(family) + _RUNS_AT_ONCE]:
+        while wanted := ids[len(lines) : len(lines) + _RUNS_AT_ONCE]:
+            next_up = await self._runs.many(wanted)
+            if [run.id for run in next_up] != wanted:
                 raise InvalidInput(
                     f"Run {run_id} is being pruned, or has lost a sub-agent's data. It cannot be exported."
                 )
             for run, children in await asyncio.gather(*(self._load(run, specs) for run in next_up)):
-                family.append(run)
+                run.context = "" if lines else context.decode()
+                lines.append(msgspec.json.encode(run))
                 ids += children
-        family[0].context = (await self._runs.context(top)).decode()
-        return family
+        return b"\n".join([msgspec.json.encode(Header(FORMAT, VERSION, len(lines))), *lines, b""])
 
     async def fork(self, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> ExportedRun:
         """A new run with this one's first `turn` replies and their results."""

@@ -30,6 +30,17 @@ class Members:
     def planner(self) -> Planner:
         return Planner(list(self._spec.rules), self._member_for, self._load_result)
 
+    async def lacks_a_key(self) -> str | None:
+        """A tool with `key=` that this worker does not have. It must leave the turn to one that has."""
+        setup = self._setup
+        keyed = [
+            name for name, rules in self._spec.rules.items() if rules.has_key and name not in setup.tools
+        ]
+        if keyed:
+            await asyncio.to_thread(setup.list_sources)
+        lacking = (name for name in keyed if name not in setup.tools)
+        return next((name for name in lacking if not setup.has_withdrawn(name, self._created)), None)
+
     async def read_keys(self, planner: Planner) -> None:
         """Here and not on the worker, because they fix the order of the calls. In a thread, as it is
         users' code."""
@@ -43,15 +54,14 @@ class Members:
             self._read_key(member, inputs[member.index or 0])
 
     def _read_key(self, member: Member, encoded: bytes) -> None:
-        if tool := self._setup.tools.get(member.name):
-            member.limits = member.limits[1:]
-            try:
-                if key := tool.key_for(encoded):
-                    member.limits = (key_limit(key), *member.limits)
-            except InvalidArguments as error:
-                member.invalid = invalid(tool, error)
-            except BaseException as error:
-                member.invalid = f"The tool did not run: its key= raised {verdict_for(error).text}"
+        tool, member.limits = self._setup.tools[member.name], member.limits[1:]
+        try:
+            if key := tool.key_for(encoded):
+                member.limits = (key_limit(key), *member.limits)
+        except InvalidArguments as error:
+            member.invalid = invalid(tool, error)
+        except BaseException as error:
+            member.invalid = f"The tool did not run: its key= raised {verdict_for(error).text}"
 
     async def _member_for(self, name: str, arguments: dict[str, Any], encoded: bytes) -> Member:
         rules = self._rules.get(name) or await self._rules_for(name)
@@ -67,9 +77,7 @@ class Members:
             context = await self._store.runs.context(await self._store.runs.get(self._run_id))
             share = digest(msgspec.json.decode(context or b"{}").get(rules.per))
             member.limits = tuple(replace(limit, name=f"{name}:{share}") for limit in member.limits)
-        if (
-            rules.has_key
-        ):  # Until `read_keys`, and on a worker that lacks the tool, its calls all have one key.
+        if rules.has_key:  # A stand-in, until `read_keys`.
             member.limits = (key_limit(name), *member.limits)
         self._rules[name] = replace(rules, member=member)
         return self._rules[name]

@@ -20,6 +20,8 @@ class Setup:
     tools: dict[str, Tool]
     """All of the app's."""
     allows: Callable[[str], bool]
+    list_sources: Callable[[], None]
+    """Blocks while servers that have not listed their tools yet do so."""
     queue_for: Callable[[Rules], str]
     defined_at: float = field(default_factory=lambda: time.time() * 1000)
 

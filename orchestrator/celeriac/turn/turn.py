@@ -113,6 +113,8 @@ class _Turn(contextlib.ExitStack):
             params, spec.system, spec.tools, self._messages, self._memo, tries
         )
         self._members = Members(self._store, self._claim, spec, setup)
+        if lacking := await self._members.lacks_a_key():
+            return Retry(f"no worker that takes turns has the tool '{lacking}' yet", tries, 1)
         try:
             async with self._relay.streaming(self._model, self._members.planner()):
                 await self._claude.stream(request, self._relay.feed)

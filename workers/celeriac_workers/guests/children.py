@@ -22,7 +22,9 @@ def allow() -> None:
 
 def allow_in_pool_process() -> None:
     """multiprocessing lets no daemon have children, and prefork's processes are marked as daemons."""
-    multiprocessing.current_process()._config["daemon"] = False  # type: ignore[attr-defined]
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    # billiard's own type of key refuses to be handed to a child that multiprocessing spawns.
+    config.update(daemon=False, authkey=bytes(config["authkey"]))
 
 
 def _before() -> None:

@@ -29,6 +29,10 @@ class ToolError(Exception):
     """Raise it to give Claude this text as the call's error, as it is and with no retry."""
 
 
+class ReportedError(Exception):
+    """A tool elsewhere reported an error. Its text reaches Claude as it is, and `retries` apply."""
+
+
 def run(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
     with _Call(tool, claim) as call:
         if (arguments := call.prepare(report)) is not None:
@@ -155,8 +159,9 @@ def invalid(tool: Tool, error: InvalidArguments) -> str:
 
 def verdict_for(error: BaseException) -> Failed:
     kind, message = repair(type(error).__name__), _message(error)
-    if isinstance(error, ToolError):
-        return Failed(message.strip() or "The tool failed.", kind, traceback=_traceback(error))
+    if isinstance(error, ToolError | ReportedError):
+        text, retry = message.strip() or "The tool failed.", isinstance(error, ReportedError)
+        return Failed(text, kind, traceback=_traceback(error), retry=retry)
     return Failed(f"{kind}: {message}" if message else kind, kind, traceback=_traceback(error), retry=True)
 
 

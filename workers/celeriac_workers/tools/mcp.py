@@ -10,7 +10,7 @@ from typing import Any
 from celeriac_workers.engine.verdicts import Lost
 from celeriac_workers.errors import ConfigError, DefinitionError
 from celeriac_workers.loops import BackgroundLoop, PerProcess, spawn
-from celeriac_workers.tools.call import ToolError
+from celeriac_workers.tools.call import ReportedError
 from celeriac_workers.tools.options import check_options
 from celeriac_workers.tools.schema import InvalidArguments, Schema, decode_containers
 from celeriac_workers.tools.tool import Tool, digest
@@ -162,7 +162,7 @@ class _Session:
 def _read(result: mcp_types.CallToolResult) -> Any:
     blocks = [_block(content) for content in result.content]
     if result.is_error:
-        raise ToolError("\n".join(block["text"] for block in blocks if block["type"] == "text"))
+        raise ReportedError("\n".join(block["text"] for block in blocks if block["type"] == "text"))
     return blocks or result.structured_content
 
 

@@ -70,11 +70,11 @@ class Toolbox:
         """Never blocks. A miss makes sources list their tools, so a later look may succeed."""
         tool = self.tools.get(name)
         if tool is None and None in self.sources.values():
-            start_thread(self._list_sources, "celeriac-list-tools")
+            start_thread(lambda: self.list_sources(wait=False), "celeriac-list-tools")
         return tool
 
-    def _list_sources(self) -> None:
-        if self._listing.acquire(blocking=False):
+    def list_sources(self, wait: bool = True) -> None:
+        if self._listing.acquire(blocking=wait):
             for source in list(self.sources):
                 try:
                     self.of_source(source)

@@ -1,4 +1,4 @@
-"""The options of `@app.tool`. To add one: declare it here, then act on it in `Tool.rules`."""
+"""The options of `@app.tool`. docs/architecture.md says how to add one."""
 
 import enum
 import math

@@ -100,12 +100,8 @@ def test_a_start_waits_for_a_worker_that_has_the_agent(own, monkeypatch):
 @pytest.mark.parametrize("pool", ["ours", "prefork"])
 def test_a_scheduled_start_is_held_by_no_worker_shows_no_context_and_can_be_revoked(own, pool):
     doomed = own.worker(*POOLS[pool])
-    signature, due = (
-        own.shop.clerk.s(own.script("Done."), context={"token": "secret"}),
-        datetime.now(UTC) + timedelta(seconds=4),
-    )
-    kept, revoked = signature.apply_async(eta=due), signature.apply_async(eta=due - timedelta(seconds=0.5))
-    expired = signature.apply_async(countdown=1, expires=0.1)
+    signature = own.shop.clerk.s(own.script("Done."), context={"token": "secret"})
+    revoked = signature.apply_async(countdown=999)
     own.app.celery.send_task(
         signature.task, kwargs=signature.kwargs, countdown=999, queue="shop.turns", kwargsrepr="{}"
     )
@@ -117,7 +113,9 @@ def test_a_scheduled_start_is_held_by_no_worker_shows_no_context_and_can_be_revo
     )
     assert "secret" not in json.dumps(scheduled)
     own.app.celery.control.revoke(revoked.id, reply=True, limit=1, timeout=10)
-    until(lambda: len(own.redis.client.keys("*:round:" + "?" * 24)) <= 1)
+    until(lambda: not own.redis.client.keys("*:round:" + "?" * 24))
+    due = datetime.now(UTC) + timedelta(seconds=2)
+    kept, expired = signature.apply_async(eta=due), signature.apply_async(countdown=1, expires=0.1)
     doomed.kill()
     own.worker()
     [run] = until(own.app.runs)

@@ -1,14 +1,13 @@
-"""Stop reasons, API errors, the prompt cache and compaction."""
+"""Stop reasons, API errors and the prompt cache."""
 
 import itertools
-import json
-from datetime import UTC, datetime, timedelta
+import re
 
 import pytest
 
 from celeriac import RunFailed, RunPaused
 from celeriac.testing import Error, Reply, batch, call
-from support.fleet import PATIENCE, Fleet, reaches, unique, until
+from support.fleet import PATIENCE, reaches, unique, until
 
 
 def once(first, then="Done."):
@@ -49,15 +48,19 @@ def test_malformed_tool_input_is_discarded(fleet, given):
     assert (run.result(PATIENCE), run.calls()) == ("Done.", [])
 
 
-def test_max_tokens_is_raised_a_bounded_number_of_times_and_a_failed_run_resumes(fleet):
-    run = fleet.start(
-        lambda t: cut(unique(), stop_reason="max_tokens") if t.attempt <= 4 else "Done.", agent="coder"
-    )
-    with pytest.raises(RunFailed, match="max_tokens"):
+@pytest.mark.parametrize(
+    ("agent", "limits"),
+    [("clerk", [32_000, 64_000, 128_000]), ("elder", [32_000, 64_000]), ("coder", [1000])],
+)
+def test_max_tokens_grows_to_the_models_limit_or_stays_as_stated_and_the_text_is_kept(fleet, agent, limits):
+    tag = unique()
+    run = fleet.start(cut(tag, stop_reason="max_tokens"), lambda t: t.text, agent=agent)
+    with pytest.raises(RunFailed, match=f"max_tokens={limits[-1]}"):
         run.result(PATIENCE)
-    assert [request.body["max_tokens"] for request in fleet.requests(run)] == [1000, 2000, 4000, 8000]
+    assert [request.body["max_tokens"] for request in fleet.requests(run)] == limits
+    assert run.messages()[-1]["content"][-1]["text"] == "Partial text." and f"start {tag}" not in fleet.ledger
     run.resume()
-    assert run.result(PATIENCE) == "Done."
+    assert "more briefly" in run.result(PATIENCE)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,9 @@ def test_a_permanent_fault_fails_the_run_at_once(fleet, reply, said):
         Error(429, "rate_limit_error", "Cap.", "enforced_spend_limit_reached"),
         Error(429, "rate_limit_error", "Cap.", "contract_spend_limit_reached"),
         Error(400, "invalid_request_error", "You have reached your specified API usage limits."),
+        Error(400, "invalid_request_error", "Your credit balance is too low to access the Anthropic API."),
+        Error(400, "invalid_request_error", "On hold.", "organization_on_hold"),
+        Error(400, "invalid_request_error", "Disabled.", "cmek_key_disabled"),
     ],
     ids=lambda error: error.code or error.type,
 )
@@ -126,32 +132,14 @@ def test_a_worker_without_a_key_pauses_the_run_with_the_remedy(own):
         own.start("Done.").result(PATIENCE)
 
 
-def test_an_empty_reply_is_never_replayed(fleet):
-    run = fleet.start(lambda t: "Second." if t.text == "Well?" else " ")
-    assert run.result(PATIENCE).strip() == ""
-    run.send("Well?")
-    assert run.result(PATIENCE) == "Second."
+def test_after_an_empty_reply_claude_is_asked_to_go_on_but_not_for_ever(fleet):
+    assert fleet.start(lambda t: "Second." if "no answer" in t.text else " ").result(PATIENCE) == "Second."
+    silent = fleet.start(lambda t: [])
+    assert (silent.result(PATIENCE), len(fleet.requests(silent))) == ("", 3)
 
 
 def test_a_stop_sequence_ends_the_run(fleet):
     assert fleet.start(Reply("Up to here", "stop_sequence")).result(PATIENCE) == "Up to here"
-
-
-def test_server_tools_pass_through_with_their_container(fleet):
-    container = {"id": "cntr_1", "expires_at": (datetime.now(UTC) + timedelta(hours=1)).isoformat()}
-    use = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {"code": "1"}}
-    result = {"type": "code_execution_tool_result", "tool_use_id": "srvtoolu_1", "content": {"stdout": "1"}}
-    run = fleet.start(
-        Reply(use, "pause_turn", {"container": container}),
-        [result, call("echo", value=1)],
-        "Done.",
-        agent="coder",
-    )
-    fleet.finish(run)
-    first, resent, last = fleet.requests(run)
-    assert first.body["tools"][0]["name"] == "code_execution" and first.body["metadata"] == {"user_id": "u1"}
-    assert resent.messages[-1]["content"][-1] == use
-    assert (resent.body["container"], last.body["container"], last.results) == ("cntr_1", "cntr_1", [1])
 
 
 def test_endless_pauses_are_bounded(fleet):
@@ -191,51 +179,24 @@ def test_sibling_sub_agents_share_one_cache_write(own):
     assert (len(reads), reads.count(0)) == (10, 1)
 
 
-def summaries(messages):
-    return json.dumps(messages).count('"compaction"')
+def test_a_429_holds_only_that_model_and_credential_and_resume_lifts_it(own):
+    limited = own.start(once(Error(429, "rate_limit_error", headers={"retry-after": "3600"})))
+    own.worker()
+    until(lambda: "limiting" in (limited.reason or ""))
+    behind = own.start("Done.")
+    assert own.start("Another model.", agent="elder").result(PATIENCE) == "Another model."
+    until(lambda: "limiting" in (behind.reason or ""))
+    own.workers[0].kill()
+    own.worker(env={"ANTHROPIC_API_KEY": "another"})
+    assert own.start("Another key.").result(PATIENCE) == "Another key." and behind.status == "running"
+    limited.resume()
+    assert limited.result(PATIENCE) == behind.result(PATIENCE) == "Done."
 
 
-def test_compaction_twice_with_a_crash_between_keeps_one_summary_and_the_whole_log(tmp_path):
-    def script(transcript):
-        compacts = len(json.dumps(transcript.body)) > 40_000
-        hold = (lambda: False) if compacts and not crashed else None
-        return Reply(call("big", size=15_000) if transcript.turn < 8 else "Done.", hold=hold)
-
-    with Fleet(tmp_path, compact_at=10_000) as fleet:
-        crashed, doomed = False, fleet.worker()
-        run = fleet.start(script)
-        until(lambda: any("iterations" in request.usage for request in fleet.requests(run)))
-        doomed.kill()
-        crashed = True
-        fleet.worker()
-        last = fleet.finish(run)
-        assert summaries(last.messages) == 1 and len(last.messages) < 8
-        assert summaries(run.messages()) >= 2 and len(run.messages()) == 18
-        assert run.usage.input_tokens > 20_000
-        assert fleet.claude.rejected == []
-
-
-def test_a_run_compacts_before_the_limit_on_images(fleet):
-    run = fleet.start(lambda t: batch(*[call("odd", name="small_png")] * 20) if t.turn < 7 else "Done.")
-    assert run.result(PATIENCE) == "Done."
-    assert sum("compaction" in request.body for request in fleet.requests(run)) == 1
-
-
-def test_a_run_compacts_before_the_limit_on_bytes(fleet):
-    run = fleet.start(lambda t: batch(*[call("odd", name="full_png")] * 5) if t.turn < 4 else "Done.")
-    assert run.result(PATIENCE) == "Done."
-    assert any("compaction" in request.body for request in fleet.requests(run))
-    fleet.claude.requests.clear()
-
-
-@pytest.mark.parametrize(
-    "refusal",
-    [
-        Error(400, "invalid_request_error", "prompt is too long: 2 tokens > 1 maximum"),
-        Error(413, "request_too_large"),
-        Reply("Cut", "model_context_window_exceeded"),
-    ],
-)
-def test_a_conversation_that_is_too_long_is_compacted_and_tried_again(fleet, refusal):
-    run = fleet.start(call("echo"), lambda t: "Done." if summaries(t.messages) else refusal)
-    assert run.result(PATIENCE) == "Done."
+def test_the_request_id_is_shown_with_the_turn_and_with_a_failure(fleet):
+    run = fleet.start(
+        call("echo"), Error(400, "invalid_request_error", "No.", headers={"request-id": "req_bad"})
+    )
+    with pytest.raises(RunFailed, match="req_bad"):
+        run.result(PATIENCE)
+    assert re.search(r"Turn 1: .*req_[0-9a-f]{24}", fleet.cli("show", run.id))

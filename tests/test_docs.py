@@ -21,7 +21,7 @@ from support.values import png
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = ["README.md", "docs/migrating.md"]
-NOTEBOOKS = ["docs/tools.md", "docs/runs.md", "docs/integrations.md"]
+NOTEBOOKS = ["docs/tools.md", "docs/runs.md", "docs/integrations.md", "docs/claude.md"]
 TESTS = ["docs/testing.md"]
 
 
@@ -108,6 +108,16 @@ def test_the_page_on_integrations(follow, capsys, monkeypatch):
     for agent, tool in ((page.historian, "git_log"), (page.researcher, "web_search")):
         agent.start("Go.").result(PATIENCE)
         assert tool in [offered["name"] for offered in page.harness.claude.requests[-1].body["tools"]]
+
+
+def test_the_page_on_claude(follow):
+    page = follow(
+        "docs/claude.md", {"Go.": [[call("bash", command="ls"), call("stock", sku="lamp")], "Done."]}
+    )
+    run = page.admin.start("Go.")
+    run.approve(page.harness.pending(run)[0].id)
+    run.result(PATIENCE)
+    assert [made.output for made in run.calls()] == ["Pretended to run ls", 3]
 
 
 def test_the_page_on_testing(tmp_path):

@@ -13,10 +13,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import anthropic
+import httpx2
 import pytest
 from mcp import StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
 
-from celeriac import Celeriac, LogIds, sleep
+from celeriac import Celeriac, ConfigError, LogIds, sleep
 from celeriac.testing import Reply, batch, call
 from celeriac.testing.stream import frame
 from support.fleet import PATIENCE, until
@@ -62,18 +64,42 @@ def test_mcp_over_stdio_is_reused_and_restored_after_a_crash(celeriac_harness):
     assert use_mcp_tools(harness, agent) != first
 
 
-def test_mcp_over_http_is_restored_after_a_restart(celeriac_harness, tmp_path):
+@pytest.mark.parametrize("way", ["auth", "headers", "transport"])
+def test_mcp_over_http_with_a_token_is_restored_after_a_restart(celeriac_harness, tmp_path, way):
     app, port, pids = Celeriac(), free_port(), set()
-    agent = app.agent("a", tools=[app.mcp(f"http://127.0.0.1:{port}/mcp", prefix="t_")])
+    url, headers = f"http://127.0.0.1:{port}/mcp", {"Authorization": "Bearer t0"}
+    if way == "transport":
+        url = streamable_http_client(url, http_client=httpx2.AsyncClient(headers=headers))
+    given = {"auth": {"auth": "t0"}, "headers": {"headers": headers}}.get(way, {})
+    agent = app.agent("a", tools=[app.mcp(url, prefix="t_", **given)])
     harness = celeriac_harness(app, [])
+    with pytest.raises(ConfigError, match=r"ConnectError|connect"):
+        agent.start("Go.")
     for _ in range(2):
         server = Process([sys.executable, "-m", "support.mcp_server", port], tmp_path / "log", clean_env())
         try:
             server.wait_for(lambda: listening(port), "the MCP server")
             pids.add(use_mcp_tools(harness, agent))
+            assert ask(harness, agent, call("t_token")).results == ["Bearer t0"]
         finally:
             server.kill()
+        down = ask(harness, agent, call("t_pid")).results[0]
+        assert "did not run" in down and "Group" not in down
     assert len(pids) == 2
+
+
+def test_mcp_schemas_are_mapped_and_its_data_is_kept(celeriac_harness):
+    app = Celeriac()
+    agent = app.agent("a", tools=[app.mcp(STDIO)])
+    finds = [call("find", _filter=7, top="3"), call("find", id="a", top=None), call("find")]
+    each = {"name": "find", "each": {"argument": "id", "from": "names"}}
+    harness = celeriac_harness(app, [batch(*finds, call("names"), call("voicemail")), batch(each), "Done."])
+    agent.start("Go.").result(PATIENCE)
+    _, first, second = harness.claude.requests
+    mapped, forgiven, neither, names, voicemail = first.outputs
+    assert (mapped, forgiven, names) == ({"$filter": "7", "top": 3}, {"id": "a"}, ["a", "b"])
+    assert "Invalid arguments" in neither and [item["output"]["id"] for item in second.outputs[0]] == names
+    assert voicemail["data"] == {"from": "Ada"} and "60,000 bytes of audio/wav" in voicemail["content"][1]
 
 
 @pytest.mark.parametrize(("trusted", "outcome"), [(True, "survived"), (False, "outcome is unknown")])

@@ -22,6 +22,8 @@ POOLS = {
 REFUSED = {
     "agent_queue",
     *(f"sleep_{option}" for option in "queue timeout idempotent on_lost concurrency per key".split()),
+    "sleep_input_examples",  # They do not fit it.
+    *(f"{kind}_type" for kind in kinds.KINDS),  # It allows no name but Claude's own.
 }
 
 
@@ -59,6 +61,15 @@ class Trial:
     def description(self):
         offered = self.fleet.finish(self.start(self.call())).body["tools"][0]
         assert (offered["name"], offered["description"]) == (self.name, "Described.")
+
+    def strict(self):
+        offered = {tool["name"]: tool for tool in self.fleet.finish(self.start(self.call())).body["tools"]}
+        assert offered[self.name].items() >= kinds.OPTIONS[self.name.removeprefix(f"{self.kind}_")].items()
+
+    defer_loading = input_examples = strict
+
+    def allowed_callers(self):
+        assert "only from" in self.outcomes(self.start(self.call()))[0].error
 
     def queue(self):
         assert self.outcomes(self.start(self.call()))[0].worker == self.fleet.workers[1].name

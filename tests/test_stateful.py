@@ -209,10 +209,8 @@ class Walk:
         )
 
 
-def walk(fleet, seed, mutant=None):
+def walk(fleet, seed):
     fleet.serve(mix)
-    if mutant:
-        fleet.mutate(mutant)
     walker = Walk(fleet, seed)
     fleet.add_workers(2)
     walker.play(steps=300)
@@ -226,5 +224,10 @@ def test_any_mix_keeps_the_promises(own, seed):
 
 
 def test_it_finds_a_limit_that_forgets_whom_it_let_in(own):
+    """The fault needs two ops to meet in one batch, which not every walk brings about."""
+    own.serve(mix).mutate("saved_limits")
+    own.add_workers(2)
+    walker = Walk(own, 0)
     with pytest.raises(AssertionError, match="over its limit"):
-        walk(own, 0, mutant="saved_limits")
+        for _ in range(20):
+            walker.play(steps=300)

@@ -61,7 +61,7 @@ def test_any_python_value_becomes_strict_json_or_a_clear_refusal(value):
     try:
         output, _ = results.encode(value)
     except ValueError as error:
-        assert re.search("no JSON form|two keys|cannot be read", str(error))
+        assert re.search("no JSON form|two keys", str(error))
     else:
         json.dumps(json.loads(output.decode()), allow_nan=False, ensure_ascii=False).encode()
 
@@ -104,10 +104,10 @@ def test_odd_values_become_strict_json_with_no_digits_lost(fleet):
 
 def test_what_cannot_be_encoded_fails_alone_and_says_that_the_tool_did_run(fleet):
     *failed, fine = fleet.answer(
-        odd("object", "circular", "endless", "huge", "broken_png", "vast_png", "long_number", "dataclass")
+        odd("object", "circular", "endless", "huge", "vast_png", "long_number", "dataclass")
     ).outputs
     assert all("The tool did run" in text for text in failed) and "64 MB" in failed[3]
-    assert "13000 by 13000 px" in failed[5] and "4,000 digits" in failed[6]
+    assert "13000 by 13000 px" in failed[4] and "4,000 digits" in failed[5]
     assert fine == {"x": 1, "day": "2028-02-29"}
 
 
@@ -181,7 +181,8 @@ def test_a_prompt_is_repaired_or_refused_before_it_is_stored(fleet):
         7,
         [{"type": "tool_result"}],
         [{"type": "text", "text": "x", "y": 1}],
-        File(b"junk"),
+        File(b"\0junk"),
+        File(values.png(50, 50, noisy=True)[:200]),
         "x" * 16_000_000,
     ]:
         with pytest.raises(InvalidInput):

@@ -13,8 +13,10 @@ from celeriac import inputs
 from celeriac.builtins import batch
 from celeriac.builtins.delegate import SubAgent
 from celeriac.claude import params as parameters
+from celeriac.claude.context import user_message
 from celeriac.claude.prices import price_of
-from celeriac.errors import DefinitionError, InvalidInput
+from celeriac.claude.tools import offer
+from celeriac.errors import InvalidInput
 from celeriac.runs.run import Run
 from celeriac.store.budgets import DEFAULT_BUDGET, Budget
 from celeriac.store.run_store import RunStore
@@ -205,9 +207,11 @@ class Agent(Generic[Output]):
         )
         budget = DEFAULT_BUDGET.limits() | definition.budget.limits()
         run = NewRun(self.name, inputs.preview(start.blocks), budget, config, start.trace_context)
-        return Start(
-            start.id, run, frozen.encoded, inputs.user_message(start.blocks), start.context, *start.lineage
-        )
+        return Start(start.id, run, frozen.encoded, user_message(start.blocks), start.context, *start.lineage)
+
+    def thaw(self) -> None:
+        """One of its tools was defined again."""
+        self._frozen = None
 
     def _freeze(self) -> _Frozen:
         """May block, while an MCP server lists its tools."""
@@ -217,12 +221,14 @@ class Agent(Generic[Output]):
                 theirs.append(entry)
             else:
                 tools += [entry] if isinstance(entry, Tool) else self._home.toolbox.of_source(entry)
-        offered = [*theirs, *(tool.definition for tool in tools), batch.DEFINITION]
-        names = [tool["name"] for tool in offered if "name" in tool]
-        if twice := {name for name in names if names.count(name) > 1}:
-            raise DefinitionError(
-                f"Agent '{self.name}' has two tools named '{min(twice)}'. Rename or remove one."
-            )
+        extra = {
+            entry.get("name"): entry
+            for entry in theirs
+            if entry.get("name") in [t.name for t in tools if t.options.type]
+        }
+        offered = [entry for entry in theirs if entry.get("name") not in extra]
+        offered += [tool.definition | extra.get(tool.name, {}) for tool in tools]
+        offered = offer(self.name, [*offered, batch.DEFINITION], definition.setup.params)
         rules = {tool.name: tool.rules() for tool in tools}
         below = [(agent._frozen or agent._freeze()).spec for agent in definition.sub_agents]
         waits = any(

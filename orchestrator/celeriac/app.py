@@ -19,6 +19,7 @@ from celeriac.claude.prices import Price
 from celeriac.claude.request import DEFAULT_MODEL
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput
 from celeriac.local.redis import FOLDER, given_or_private, running_url
+from celeriac.options import AgentOptions
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
 from celeriac.store.budgets import Budget
@@ -106,6 +107,8 @@ class Celeriac:
             # So that Celery's own commands accept `-A module:app`.
             if name.startswith("__") or name == "celery":
                 raise AttributeError(name)
+            if not hasattr(self.celery, name):
+                raise AttributeError(f"'Celeriac' object has no attribute {name!r}", name=name, obj=self)
             return getattr(self.celery, name)
 
     @overload
@@ -128,23 +131,28 @@ class Celeriac:
         prefix: str = "",
         only: Sequence[str] | None = None,
         trusted: bool = False,
+        auth: Any = None,
+        headers: Mapping[str, str] | None = None,
         **options: Unpack[ToolOptions],
     ) -> ToolSource:
         """An MCP server's tools, for an agent's `tools`. `server` is a URL or a command.
 
-        Its read-only and idempotent hints count only if `trusted`. `options` apply to each tool.
+        Its read-only and idempotent hints count only if `trusted`. `auth` is a bearer token or an
+        `httpx2.Auth`. `options` apply to each tool.
         """
         from celeriac_workers.tools.mcp import McpServer
 
-        source = McpServer(server, prefix, only, trusted, dict(options))
+        source = McpServer(server, prefix, only, trusted, auth, headers, dict(options))
         self.registry.toolbox.sources[source] = None
-        self.registry.declare_queues()
+        self.registry.declare_queue(source.queue)
         return source
 
     @overload
-    def agent(self, name: str, *, output: type[T], **options: Any) -> Agent[T]: ...
+    def agent(self, name: str, *, output: None = None, **options: Unpack[AgentOptions]) -> Agent[str]: ...
     @overload
-    def agent(self, name: str, *, output: None = None, **options: Any) -> Agent[str]: ...
+    def agent(self, name: str, *, output: type[T], **options: Unpack[AgentOptions]) -> Agent[T]: ...
+    @overload
+    def agent(self, name: str, *, output: object, **options: Unpack[AgentOptions]) -> Agent[Any]: ...
     def agent(
         self,
         name: str,
@@ -161,8 +169,7 @@ class Celeriac:
     ) -> Agent[Any]:
         """Define an agent. Further keywords are Messages API parameters."""
         registry = self.registry
-        if check_name("an agent", name) in registry.agents:
-            raise DefinitionError(f"There is an agent named '{name}' already. Choose another name.")
+        registry.check_agent_name(name)
         inputs.expect(
             DefinitionError,
             model=(model, str),
@@ -176,7 +183,7 @@ class Celeriac:
         resolved = registry.resolve(name, tools)
         setup = Setup(
             model=model,
-            params=check_params(name, params),
+            params=check_params(name, params, AgentOptions.__annotations__),
             output=None if output is None else OutputType(name, output),
             prices=self._prices,
             tools=registry.toolbox.tools,

@@ -1,72 +1,77 @@
 """What `run.events()` yields. To add an event: declare it here, and emit it from `store/lua/`."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 
-class Event(msgspec.Struct, tag_field="type", kw_only=True):
+class _Event(msgspec.Struct, tag_field="type", kw_only=True):
     id: int = 0
     """Counts from 1 within a run. Pass the last one seen as `after=` to go on from there."""
     at: int
     """Milliseconds since 1970."""
 
-    @property
-    def type(self) -> str:
-        return str(self.__struct_config__.tag)
-
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
 
-class StatusChanged(Event, tag="status"):
+class StatusChanged(_Event, tag="status"):
+    type: ClassVar[Literal["status"]] = "status"
     status: str
     reason: str | None = None
 
 
-class Text(Event, tag="text"):
+class Text(_Event, tag="text"):
     """A piece of the reply that is streaming."""
 
+    type: ClassVar[Literal["text"]] = "text"
     text: str
 
 
-class Discarded(Event, tag="discarded"):
+class Discarded(_Event, tag="discarded"):
     """Drop the text and the calls seen since the last `Reply` was stored: they will be sent anew."""
 
+    type: ClassVar[Literal["discarded"]] = "discarded"
 
-class Reply(Event, tag="reply"):
+
+class Reply(_Event, tag="reply"):
     """The reply is whole and stored."""
 
+    type: ClassVar[Literal["reply"]] = "reply"
     turn: int
     stop_reason: str
     calls: int
 
 
-class Message(Event, tag="message"):
+class Message(_Event, tag="message"):
     """Someone called `send`."""
 
+    type: ClassVar[Literal["message"]] = "message"
     text: str
 
 
-class CallEvent(Event, kw_only=True):
+class CallEvent(_Event, kw_only=True):
     call_id: str
     name: str
 
 
 class CallQueued(CallEvent, tag="call_queued"):
-    pass
+    type: ClassVar[Literal["call_queued"]] = "call_queued"
 
 
 class CallStarted(CallEvent, tag="call_started"):
+    type: ClassVar[Literal["call_started"]] = "call_started"
     worker: str
     attempt: int
 
 
 class CallProgress(CallEvent, tag="call_progress"):
+    type: ClassVar[Literal["call_progress"]] = "call_progress"
     message: str
 
 
 class CallWaiting(CallEvent, tag="call_waiting"):
+    type: ClassVar[Literal["call_waiting"]] = "call_waiting"
     why: str
     sub_agent: str | None = None
     sub_run: str | None = None
@@ -74,10 +79,11 @@ class CallWaiting(CallEvent, tag="call_waiting"):
 
 
 class CallEnded(CallEvent, tag="call_ended"):
+    type: ClassVar[Literal["call_ended"]] = "call_ended"
     failure: str | None = None
 
 
-_decoder: Any = msgspec.json.Decoder(
+Event = (
     StatusChanged
     | Text
     | Discarded
@@ -89,6 +95,7 @@ _decoder: Any = msgspec.json.Decoder(
     | CallWaiting
     | CallEnded
 )
+_decoder: Any = msgspec.json.Decoder(Event)
 
 
 def read(position: int, stored: bytes) -> Event:

@@ -61,7 +61,12 @@ def _to_block(part: Any) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, media.File):
-        return _attachment(part.read(), {})
+        data = part.read()
+        return (
+            _attachment(data, None)
+            if media.looks_like_media(data)
+            else media.text_document(data, part.name).block
+        )
     part = part.to_dict() if hasattr(part, "to_dict") else part
     if not isinstance(part, Mapping) or part.get("type") not in _BLOCKS:
         raise ValueError(f"each part must be text, a File, or a block of type {', '.join(_BLOCKS)}")
@@ -72,19 +77,13 @@ def _to_block(part: Any) -> dict[str, Any]:
         block.get("text", ""), str
     ):
         raise ValueError(f"a {part['type']} block takes the fields {', '.join(sorted(needed | optional))}")
-    data = media.embedded_bytes(block)
-    return block if data is None else _attachment(data, block)
+    embedded = media.embedded_bytes(block)
+    return block if embedded is None else _attachment(embedded, block)
 
 
-def _attachment(data: bytes, given: dict[str, Any]) -> dict[str, Any]:
-    prepared = media.prepare(data)
-    if isinstance(prepared, str):
-        return {"type": "text", "text": prepared}
-    return (given if given.get("type") == prepared.block["type"] else {}) | prepared.block
-
-
-def user_message(blocks: list[Any]) -> bytes:
-    return dump({"role": "user", "content": blocks})
+def _attachment(data: bytes, given: dict[str, Any] | None) -> dict[str, Any]:
+    prepared = media.prepare(data, given)
+    return {"type": "text", "text": prepared} if isinstance(prepared, str) else prepared.block
 
 
 def text_of(blocks: list[dict[str, Any]]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from celeriac import as_task
+from celeriac import as_task, notebooks
 from celeriac.agent import Agent
 from celeriac.builtins import builtin, notify
 from celeriac.builtins.delegate import make_delegate
@@ -14,6 +14,7 @@ from celeriac.builtins.read_result import make_read_result
 from celeriac.builtins.sleep import make_sleep, sleep
 from celeriac.claude.client import Claude, ClientFactory, has_credentials
 from celeriac.claude.output import OutputType
+from celeriac.claude.tools import check as check_tools
 from celeriac.errors import DefinitionError
 from celeriac.runs.run import Run
 from celeriac.store.run_store import RunStore
@@ -28,7 +29,7 @@ from celeriac_workers.engine.schema import Kind
 from celeriac_workers.engine.verdicts import Failed, Verdict
 from celeriac_workers.loops import PerProcess
 from celeriac_workers.tools import call
-from celeriac_workers.tools.options import Queue
+from celeriac_workers.tools.options import Queue, check_name, client_side_name
 from celeriac_workers.tools.tool import Rules, Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
 
@@ -42,6 +43,7 @@ class Registry:
         self.binding, self._attached_celery = binding, attached_celery
         self._store: RunStore | None = None
         self.starter: Any = None
+        self._sites: dict[tuple[str, str], notebooks.Site] = {}
         self._read_result = self.toolbox.add(
             builtin(make_read_result(lambda: self.store().patient), read_only=True)
         )
@@ -67,21 +69,39 @@ class Registry:
             tool = make_sleep(options)
         elif is_task(origin):
             tool = TaskTool(origin, self._attached_celery, options)
-        elif hasattr(origin, "input_schema") and hasattr(origin, "func"):
+        elif hasattr(origin, "to_dict") and hasattr(origin, "call"):
             tool = Tool.from_beta_tool(origin, options)
         else:
             tool = Tool.from_function(origin, options)
-        self.toolbox.add(tool, origin)
-        self.declare_queues()
+        if self._is_defined_again("tool", tool.name) and tool.name in self.toolbox.tools:
+            tool = self.toolbox.replace(tool, origin)
+            for agent in self.agents.values():
+                agent.thaw()
+        else:
+            self.toolbox.add(tool, origin)
+        self.declare_queue(tool.options.queue)
         return tool
+
+    def check_agent_name(self, name: str) -> None:
+        if not self._is_defined_again("agent", check_name("an agent", name)) and name in self.agents:
+            raise DefinitionError(f"There is an agent named '{name}' already. Choose another name.")
+
+    def _is_defined_again(self, kind: str, name: str) -> bool:
+        site = notebooks.caller()
+        if again := site.repeats(self._sites.setdefault((kind, name), site)):
+            self._sites[kind, name] = site
+        return again
+
+    def declare_queue(self, queue: str | Queue | None) -> None:
+        if queue is not Queue.TURNS:
+            self.binding().declare_queue(queue)
 
     def declare_queues(self) -> None:
         named = {tool.options.queue for tool in self.toolbox.tools.values()} | {
             s.queue for s in self.toolbox.sources
         }
         for queue in named:
-            if queue is not Queue.TURNS:
-                self.binding().declare_queue(queue)
+            self.declare_queue(queue)
 
     def resolve(self, agent: str, entries: Sequence[Any]) -> list[Tool | ToolSource | dict[str, Any]]:
         """An agent's `tools=`. A function that is no tool yet becomes one, with the default options."""
@@ -90,11 +110,7 @@ class Registry:
         resolved: list[Tool | ToolSource | dict[str, Any]] = []
         for entry in entries:
             if isinstance(entry, Mapping):
-                if entry.get("type", "custom") == "custom":
-                    raise DefinitionError(
-                        f"Agent '{agent}': the tool {entry.get('name')!r} has no code. Pass its function."
-                    )
-                entry = {key: value for key, value in entry.items() if key != "cache_control"}
+                entry = self._of_the_api(agent, entry)
             elif entry is None:
                 raise DefinitionError(f"Agent '{agent}': tools= holds None. Leave it out of the list.")
             elif isinstance(entry, str):
@@ -108,7 +124,35 @@ class Registry:
                     f"Agent '{agent}' lists {getattr(entry, 'name', entry)!r} twice. Remove one."
                 )
             resolved.append(entry)
+        bound = [
+            self.toolbox.tools[e["name"]]
+            for e in resolved
+            if isinstance(e, dict) and client_side_name(e["type"])
+        ]
+        resolved += [tool for tool in bound if tool not in resolved]
+        check_tools(agent, [tool.definition for tool in resolved if isinstance(tool, Tool)])
         return [*resolved, self._read_result]
+
+    def _of_the_api(self, agent: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+        kind = entry.get("type") or "custom"
+        if kind == "custom":
+            raise DefinitionError(
+                f"Agent '{agent}': the tool {entry.get('name')!r} has no code. Pass its function."
+            )
+        if kind.startswith(("wait_", "computer_toolset", "browser_toolset")):
+            raise DefinitionError(
+                f"Agent '{agent}': Celeriac cannot serve a {kind} tool. Offer functions instead."
+            )
+        fields = {key: value for key, value in entry.items() if key != "cache_control"}
+        if name := client_side_name(kind):
+            if name not in self.toolbox.tools or self.toolbox.tools[name].options.type != kind:
+                raise DefinitionError(
+                    f"Agent '{agent}': Claude would call {name}, and there is no code for it. Bind a "
+                    "function "
+                    f"with @app.tool(type={kind!r})."
+                )
+            fields["name"] = name
+        return fields
 
     def queue_for(self, rules: Rules) -> str:
         return self.binding().turn_queue if rules.with_turns else self.binding().queue(rules.member.queue)

@@ -23,6 +23,11 @@ OPTIONS = {
     "rate": {"rate": "1/s"},
     "per": {"concurrency": 1, "per": "tenant"},
     "key": {"key": lambda: "one"},
+    "strict": {"strict": True},
+    "defer_loading": {"defer_loading": True},
+    "input_examples": {"input_examples": [{"prompt": "x"}]},
+    "allowed_callers": {"allowed_callers": ["code_execution_20260120"]},
+    "type": {"type": "bash_20250124"},
 }
 
 

@@ -75,5 +75,6 @@ ODD = {
     "small_png": lambda: png(4, 4),
     "broken_png": lambda: png(50, 50, noisy=True)[:200],
     "pdf": lambda: pdf(2),
+    "long_pdf": lambda: pdf(100),
     "files": lambda: {"files": ["a.py", "b.py", "c.py"]},
 }

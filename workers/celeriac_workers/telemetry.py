@@ -44,10 +44,20 @@ def log_if_failed(future: "asyncio.Future[Any]") -> None:
 
 
 def log_failure(subject: str, error: BaseException) -> None:
-    """Without the error's message, which may quote a prompt or a result."""
-    log.error(
-        "%s raised %s:\n%s", subject, type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    )
+    """With the error's type and stack, for Sentry and the like. Its message and the lines of source are left
+    out, since they may quote a prompt, a result or a password."""
+    kind = type(error)
+    stand_in = type(kind.__name__, (Exception,), {"__module__": kind.__module__})("(withheld)")
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if log.isEnabledFor(logging.ERROR):
+        raised = (type(stand_in), stand_in.with_traceback(error.__traceback__), error.__traceback__)
+        record = log.makeRecord(
+            log.name, logging.ERROR, __file__, 0, "%s raised %s", (subject, kind.__name__), raised
+        )
+        record.exc_text = "\n".join(
+            f'  File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in frames
+        )
+        log.handle(record)
 
 
 class Span:

@@ -12,6 +12,7 @@ from celeriac.store.run_store import RunStore
 from celeriac.store.schema import JobDoc
 from celeriac.turn import references
 from celeriac_workers.engine.verdicts import Returned
+from celeriac_workers.tools import media
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.context import Context
 
@@ -127,4 +128,5 @@ def _attachment(stored: bytes, number: int) -> Returned:
     attachments = msgspec.json.decode(stored or b"[]")
     if number > len(attachments):
         raise ToolError(f"That result has {len(attachments)} attachments.")
-    return Returned(b'"[attachment 1]"', msgspec.json.encode([attachments[number - 1]]))
+    block, weight = attachments[number - 1]
+    return Returned(msgspec.json.encode(media.placeholder(block, 1)), msgspec.json.encode([[block, weight]]))

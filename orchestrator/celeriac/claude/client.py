@@ -1,17 +1,27 @@
 """Streaming one request through the SDK, with whichever client the app was given."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
-from celeriac.claude.request import Request, for_partner_cloud
-from celeriac.claude.steps import NoClient
+from celeriac.claude.facts import UNKNOWN, Facts, Feature, from_models_api
+from celeriac.claude.refusals import NoClient
+from celeriac.claude.request import Request
+from celeriac_workers.loops import spawn
+from celeriac_workers.tools.tool import digest
 
 ClientFactory = Callable[[], Any]
 OnEvent = Callable[[dict[str, Any]], None]
+OnHeaders = Callable[[Mapping[str, str]], None]
+_CREDENTIALS = ("api_key", "auth_token", "aws_access_key", "aws_profile", "project_id", "workspace_id")
+_REGIONAL_MODEL = re.compile(r"(^|/)(?!global\.)[a-z-]+\.anthropic\.")
+_MODELS_TIMEOUT = 3
 
 
 def default_client() -> Any:
@@ -26,70 +36,113 @@ def has_credentials(factory: ClientFactory) -> bool:
     return factory is not default_client or any(map(os.environ.get, variables))
 
 
-class Claude:
-    """Lives on the engine loop. The SDK is imported only by processes that take turns."""
+class Endpoint:
+    """One SDK client. Lives on the engine loop."""
 
-    def __init__(self, factory: ClientFactory) -> None:
-        self._factory = factory
-        self._client: Any = None
-        self._making = asyncio.Lock()
-
-    def forget_client(self) -> None:
-        """So that the next request reads its credentials afresh."""
-        self._client = None
-
-    async def close(self) -> None:
-        client, self._client = self._client, None
-        if client and asyncio.iscoroutinefunction(client.close):
-            await client.close()
-
-    async def _make_client(self) -> Any:
-        async with self._making:
-            try:
-                # In a thread, since it is the user's code. The SDK's retries would sleep in a slot; ours
-                # wait in Redis.
-                self._client = self._client or await asyncio.to_thread(
-                    lambda: self._factory().with_options(max_retries=0)
-                )
-            except Exception as error:
-                raise NoClient(repr(error)) from error
-            return self._client
-
-    async def stream(self, request: Request, on_event: OnEvent) -> None:
+    def __init__(self, client: Any) -> None:
         import anthropic
 
-        client = self._client or await self._make_client()
+        self.client, self._is_async = client, asyncio.iscoroutinefunction(client.post)
+        self._is_plain = type(client) in (anthropic.Anthropic, anthropic.AsyncAnthropic)
+        self.address = digest(client.base_url)[:12]
+        self._credential = [self.address, *(getattr(client, name, None) for name in _CREDENTIALS)]
+        given = (value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta")
+        self._betas = [beta.strip() for value in given if isinstance(value, str) for beta in value.split(",")]
+
+    def account(self, model: str) -> str:
+        """What the API counts its rate limits by."""
+        return digest([*self._credential, model])[:16]
+
+    def is_regional(self, model: str) -> bool:
+        if "anthropic." in model:  # Bedrock says it in the model's id.
+            return bool(_REGIONAL_MODEL.search(model))
+        return getattr(self.client, "region", None) not in (None, "global")
+
+    async def describe(self, model: str) -> Facts:
+        known = UNKNOWN if self._is_plain else Facts((Feature.AUTOMATIC_CACHE,))
+        if getattr(self.client, "models", None):
+            with contextlib.suppress(Exception):  # Refusals will teach the same.
+                path, options = f"/v1/models/{quote(model, safe='')}?beta=true", {"timeout": _MODELS_TIMEOUT}
+                return known | from_models_api(
+                    await self.call(self.client.get, path, cast_to=object, options=options)
+                )
+        return known
+
+    async def call(self, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        return await (method(*args, **named) if self._is_async else asyncio.to_thread(method, *args, **named))
+
+    def options(self, betas: list[str]) -> dict[str, Any]:
+        return {"headers": {"anthropic-beta": ",".join(dict.fromkeys(self._betas + betas))}} if betas else {}
+
+    async def stream(self, request: Request, on_event: OnEvent, on_headers: OnHeaders) -> None:
+        import anthropic
+
         # Events stay plain dicts: the SDK's models cost more than the rest of a turn, and its
         # accumulator is quadratic in a long tool call.
-        arguments: dict[str, Any] = {"cast_to": object, "stream": True}
-        arguments["options"] = (
-            {"headers": {"anthropic-beta": ",".join(request.betas)}} if request.betas else {}
-        )
-        if type(client) in (anthropic.Anthropic, anthropic.AsyncAnthropic):
-            arguments["content"] = msgspec.json.encode(request.body)
-        else:
-            arguments["body"] = for_partner_cloud(request.body)
-
-        if not asyncio.iscoroutinefunction(client.post):
-            return await _stream_in_thread(
-                lambda: client.post("/v1/messages", stream_cls=anthropic.Stream[object], **arguments),
-                on_event,
-            )
-        async with await client.post(
-            "/v1/messages", stream_cls=anthropic.AsyncStream[object], **arguments
-        ) as events:
+        arguments = {"cast_to": object, "stream": True, "options": self.options(request.betas)}
+        arguments["stream_cls"] = (anthropic.AsyncStream if self._is_async else anthropic.Stream)[object]
+        encoded = msgspec.json.encode(request.body)
+        # The clients of partner clouds rewrite the body, so they need it as plain data.
+        arguments |= {"content": encoded} if self._is_plain else {"body": msgspec.json.decode(encoded)}
+        try:
+            events = await self.call(self.client.post, "/v1/messages", **arguments)
+        except anthropic.APIStatusError as error:
+            on_headers(error.response.headers)
+            raise
+        on_headers(events.response.headers)
+        if not self._is_async:
+            return await _stream_in_thread(events, on_event)
+        async with events:
             async for event in events:
                 on_event(event)
 
 
-async def _stream_in_thread(open_stream: Callable[[], Any], on_event: OnEvent) -> None:
+class Claude:
+    """A process's client, and what it has been told of models. The SDK is imported only if it takes turns."""
+
+    def __init__(self, factory: ClientFactory) -> None:
+        self._factory = factory
+        self._endpoint: Endpoint | None = None
+        self._making = asyncio.Lock()
+        self._described: dict[tuple[str, str], asyncio.Future[Facts]] = {}
+
+    def forget_client(self) -> None:
+        """So that the next request reads its credentials afresh."""
+        self._endpoint = None
+
+    async def close(self) -> None:
+        endpoint, self._endpoint = self._endpoint, None
+        if endpoint and asyncio.iscoroutinefunction(endpoint.client.close):
+            await endpoint.client.close()
+
+    async def endpoint(self) -> Endpoint:
+        if self._endpoint:
+            return self._endpoint
+        async with self._making:
+            try:
+                # In a thread, since it is the user's code. The SDK's retries would sleep in a slot; ours
+                # wait in Redis.
+                self._endpoint = self._endpoint or await asyncio.to_thread(
+                    lambda: Endpoint(self._factory().with_options(max_retries=0))
+                )
+            except Exception as error:
+                raise NoClient(repr(error)) from error
+            return self._endpoint
+
+    async def facts(self, endpoint: Endpoint, model: str) -> Facts:
+        if (asked := self._described.get((endpoint.address, model))) is None:
+            asked = self._described[endpoint.address, model] = spawn(endpoint.describe(model))
+        return asked.result() if asked.done() else await asyncio.shield(asked)
+
+
+async def _stream_in_thread(events: Any, on_event: OnEvent) -> None:
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Any] = asyncio.Queue()
     wanted = True
 
     def read() -> None:
         try:
-            with open_stream() as events:
+            with events:
                 for event in events:
                     if not wanted:
                         return

@@ -1,5 +1,6 @@
 """Typed answers: the schema that the API enforces, and the validation that it cannot."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,12 @@ import pydantic
 
 from celeriac.errors import DefinitionError
 from celeriac_workers.tools.schema import explain
+
+_FENCE = re.compile(r"\A```(?:json)?\n|\n```\Z")  # A model that was asked in words may add one.
+
+
+class InvalidAnswer(ValueError):
+    """Says what is wrong with it."""
 
 
 class OutputType:
@@ -20,7 +27,7 @@ class OutputType:
             raise DefinitionError(
                 f"Agent '{agent}': output={kind!r} has no JSON schema. Use a pydantic model."
             ) from error
-        if problem := _unsupported(self._schema, self._schema.get("$defs", {}), ()):
+        if problem := unenforceable(self._schema):
             raise DefinitionError(
                 f"Agent '{agent}': the API cannot produce output={kind!r}, which {problem}."
             )
@@ -38,14 +45,16 @@ class OutputType:
         return {"type": "json_schema", "schema": transform_schema(schema)}
 
     def check(self, text: str) -> bytes:
-        """The answer's JSON. Raises `ValueError`, saying what is wrong."""
-        answer = text.encode()
+        """The answer's JSON."""
+        answer = _FENCE.sub("", text.strip()).encode()
         try:
             if self._wrapped:
                 answer = bytes(msgspec.json.decode(answer, type=_Wrapped).value)
             self._adapter.validate_json(answer)
         except pydantic.ValidationError as error:
-            raise ValueError(explain(error)) from None
+            raise InvalidAnswer(explain(error)) from None
+        except ValueError as error:
+            raise InvalidAnswer(str(error)) from None
         return answer
 
     def load(self, answer: bytes) -> Any:
@@ -61,6 +70,11 @@ class OutputType:
 
 class _Wrapped(msgspec.Struct):
     value: msgspec.Raw
+
+
+def unenforceable(schema: dict[str, Any]) -> str | None:
+    """Why the API cannot hold a model to this schema."""
+    return _unsupported(schema, schema.get("$defs", {}), ())
 
 
 def _unsupported(node: Any, definitions: dict[str, Any], path: tuple[str, ...]) -> str | None:

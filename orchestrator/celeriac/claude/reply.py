@@ -1,5 +1,6 @@
 """One reply, built from its stream in linear time. Blocks are kept exactly as they were sent."""
 
+import itertools
 import json
 from typing import Any, NoReturn
 
@@ -8,6 +9,8 @@ import msgspec
 from celeriac_workers.text import repair
 
 Block = dict[str, Any]
+THINKING = ("thinking", "redacted_thinking")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
@@ -26,13 +29,25 @@ def dump(value: Any) -> bytes:
         return repair(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 
 
+def open_server_calls(blocks: list[Block]) -> set[str]:
+    answered = {block.get("tool_use_id") for block in blocks}
+    return {block["id"] for block in blocks if block.get("type") in _SERVER_CALLS} - answered
+
+
+def is_from_code(use: Block) -> bool:
+    """Made by a program in the API's code execution tool, which waits for the result."""
+    return bool((use.get("caller") or {}).get("type", "direct") != "direct")
+
+
 class Reply:
     def __init__(self) -> None:
         self.model = ""
+        self.request_id: str | None = None
         self.usage: dict[str, Any] = {}
         self.stop: dict[str, Any] = {}
         """The fields of `message_delta`: stop_reason, stop_details, container."""
         self.blocks: list[Block] = []
+        """All that came, also what `kept` leaves out."""
         self.pieces: list[str] = []
         """What has arrived of the open block's text, thinking or input."""
         self.is_open = False
@@ -49,28 +64,33 @@ class Reply:
             case "content_block_delta":
                 self._add(event["delta"])
             case "content_block_start":
-                self._close()
-                self.blocks.append(event["content_block"])
+                self._begin(event["content_block"])
                 self.is_open = True
-                if self.blocks[-1].get("type") == "text":
-                    self.unreported_text.append(self.blocks[-1].get("text", ""))
             case "content_block_stop" if event.get("incomplete"):
                 self.blocks.pop()
                 self.pieces, self.is_open = [], False
             case "content_block_stop":
                 self._close()
             case "message_start":
-                self.model, self.usage = (
-                    event["message"].get("model", ""),
-                    event["message"].get("usage") or {},
-                )
-                self.stop["container"] = event["message"].get("container")
+                message = event["message"]
+                self.model, self.usage = message.get("model", ""), message.get("usage") or {}
+                self.stop = {key: message.get(key) for key in ("stop_reason", "stop_details", "container")}
+                for block in message.get("content") or ():  # As when a program goes on to its next calls.
+                    self._begin(block)
             case "message_delta":
                 self._close()
                 self.stop |= {key: value for key, value in event["delta"].items() if value is not None}
                 self.usage |= {
                     key: value for key, value in (event.get("usage") or {}).items() if value is not None
                 }
+
+    def _begin(self, block: Block) -> None:
+        self._close()
+        self.blocks.append(block)
+        if block.get("type") == "text":
+            self.unreported_text.append(block.get("text", ""))
+        elif block.get("type") == "fallback":
+            self.model, self.malformed = block["to"]["model"], False
 
     def _add(self, delta: dict[str, Any]) -> None:
         if field := _PIECES.get(delta["type"]):
@@ -93,25 +113,56 @@ class Reply:
         elif text:
             self.blocks[-1][self._field] = self.blocks[-1].get(self._field, "") + text
 
+    @property
+    def kept(self) -> list[Block]:
+        """Of a model that declined and handed over, only its text and its finished server calls count."""
+        handover = max(
+            (at for at, block in enumerate(self.blocks) if block.get("type") == "fallback"), default=0
+        )
+        if not handover:
+            return self.blocks
+        before, dropped = self.blocks[:handover], (*THINKING, "connector_text", "tool_use")
+        unfinished = open_server_calls(before)
+        return [
+            *(
+                block
+                for block in before
+                if block.get("type") not in dropped and block.get("id") not in unfinished
+            ),
+            *self.blocks[handover:],
+        ]
+
     def of_type(self, kind: str) -> list[Block]:
-        return [block for block in self.blocks if block.get("type") == kind]
+        return [block for block in self.kept if block.get("type") == kind]
 
     @property
     def has_summary(self) -> bool:
         return any(block.get("content") for block in self.of_type("compaction"))
 
     @property
-    def has_open_server_call(self) -> bool:
-        answered = {block.get("tool_use_id") for block in self.blocks}
-        return any(block["id"] not in answered for block in self.of_type("server_tool_use"))
+    def keeps_turn_open(self) -> bool:
+        """The server has more to do before a person may speak."""
+        if self.stop_reason != "tool_use":
+            return self.stop_reason == "pause_turn"
+        return bool(open_server_calls(self.kept)) or any(map(is_from_code, self.of_type("tool_use")))
 
     @property
     def text(self) -> str:
         return repair("".join(block["text"] for block in self.of_type("text")))
 
+    @property
+    def answer(self) -> str:
+        """The text after the last use of a tool. What comes before is said along the way."""
+        spoken = ("text", "fallback", *THINKING)
+        last = list(itertools.takewhile(lambda block: block.get("type") in spoken, reversed(self.kept)))
+        return repair("".join(block["text"] for block in reversed(last) if block["type"] == "text"))
+
     def message(self) -> bytes:
         """As stored and replayed: without what the API refuses to take back. Empty if nothing is left."""
-        content = [block for block in self.blocks if block.get("type") != "text" or block["text"].strip()]
-        while content and content[-1].get("type") in ("thinking", "redacted_thinking"):
+        content = [block for block in self.kept if block.get("type") != "text" or block["text"].strip()]
+        if self.stop_reason == "max_tokens":  # Its calls may be cut short, and will get no results.
+            unfinished = open_server_calls(content)
+            content = [b for b in content if b.get("type") != "tool_use" and b.get("id") not in unfinished]
+        while content and content[-1].get("type") in THINKING:
             content.pop()
         return dump({"role": "assistant", "content": content}) if content else b""

@@ -53,7 +53,8 @@ def print_run(page: Page) -> None:
     for turn in page.turns:
         if turn.asked:
             say(f"\n> {turn.asked}", "bold")
-        say(f"\nTurn {turn.number}: {spent(turn.job.usage) if turn.job.usage else ''}", "dim")
+        about = filter(None, [spent(turn.job.usage) if turn.job.usage else None, turn.job.request_id])
+        say(f"\nTurn {turn.number}: {'; '.join(about)}", "dim")
         if turn.said:
             say(turn.said)
         _print_calls(turn.calls)

@@ -27,6 +27,7 @@ _REASONS = {
     "limit": "at its concurrency or rate limit",
     "budget": "turns under way have reserved the rest of the budget",
     "cache": "a sibling is filling the prompt cache",
+    "api": "the API is limiting this fleet",
     "paused": "held until the run is resumed",
 }
 _looked: dict[tuple[str, int], float] = {}

@@ -17,7 +17,14 @@ async def messages(store: RunStore, run_id: str) -> list[dict[str, Any]]:
         log.append(
             {
                 "role": "user",
-                "content": await gather(store, run.round, run.turn, run.config.results_bytes, plan),
+                "content": await gather(
+                    store,
+                    run.round,
+                    run.turn,
+                    run.config.results_bytes,
+                    plan,
+                    results_only=bool(newest.memo and newest.memo.hold_inbox),
+                ),
             }
         )
     return log

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from celeriac.claude.request import Memo
+from celeriac.claude.context import Memo
 from celeriac.store.records import Status, Usage
 from celeriac.store.schema import DecisionDoc, RunConfig
 from celeriac_workers.engine.schema import Fallback, Limit, Recall
@@ -63,6 +63,7 @@ class ExportedJob(Struct, omit_defaults=True, kw_only=True, gc=False):
     left: int | None = None
     ended: int | None = None
     usage: Usage | None = None
+    request_id: str | None = None
 
     failure: str | None = None
     input: str = ""

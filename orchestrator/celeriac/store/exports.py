@@ -152,6 +152,7 @@ def _cut_back(run: ExportedRun, turn: int | None, blocks: list[dict[str, Any]] |
         run.log[tip.reply_at :] = [said for said in reply if msgspec.json.decode(said)["role"] == "assistant"]
     elif turn + 1 < len(run.rounds):
         run.log = run.log[: run.rounds[turn + 1].reply_at]
+    tip.memo = tip.memo.up_to(len(run.log))
     run.rounds, run.events, run.inbox = (
         run.rounds[: turn + 1],
         [],

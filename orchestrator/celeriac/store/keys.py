@@ -32,3 +32,7 @@ ended = Key("ended", "sorted")
 warming = Key("warming", "hash")
 """Digest -> the sub-agent that is filling the prompt cache, or until when it is filled."""
 metrics = Key("metrics", "hash")
+models = Key("models", "hash")
+"""Model -> what refusals have shown of it, by endpoint, and until when its accounts may be limited."""
+accounts = Key("accounts", "hash")
+"""A digest of a credential and a model -> how the API limits it now."""

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from celeriac.claude.request import Memo
+from celeriac.claude.context import Memo
 from celeriac.store.schema import RunConfig, RunDoc
 from celeriac_workers.engine.op import op
 from celeriac_workers.engine.ops import ClaimRef, Grant
@@ -100,6 +100,9 @@ class TurnGrant(Grant, kw_only=True):
     waited: int
     """Since the reply that opened its round."""
     created: int
+    watched: bool = False
+    facts: dict[str, str] = {}
+    """See `accounts.lua`."""
     log_length: int
     log: list[bytes] = []
     """From `memo.context_at` on, unless that is a lot."""
@@ -118,6 +121,7 @@ class Report(Struct, omit_defaults=True):
     serial: int
     usage: dict[str, float]
     text: str = ""
+    request_id: str | None = None
 
 
 @op("turn.configure")
@@ -145,15 +149,28 @@ def commit(
     messages: list[bytes],
     plan: bytes | None,
     answer: bytes | None,
+    failure: str | None,
 ) -> None: ...
+
+
+@op("turn.revise")
+def revise(*, claim: ClaimRef, memo: Memo) -> None: ...
 
 
 @op("turn.stop")
 def stop(*, claim: ClaimRef, status: Literal["paused", "failed"], reason: str) -> None: ...
 
 
-@op("turn.cool_down")
-def cool_down(*, delay: float) -> None: ...
+@op("accounts.cool_down")
+def cool_down(*, claim: ClaimRef, model: str, account: str, delay: float) -> None: ...
+
+
+@op("accounts.enter")
+def enter_account(*, claim: ClaimRef, account: str) -> bool: ...
+
+
+@op("accounts.learn")
+def learn(*, model: str, address: str, facts: str) -> None: ...
 
 
 @op("turn.progress")

@@ -4,6 +4,7 @@ import msgspec
 
 from celeriac.errors import InvalidInput
 from celeriac.store import export_format, imports
+from celeriac.store.accounts import Accounts
 from celeriac.store.approvals import Approvals
 from celeriac.store.audit.audit import Audit
 from celeriac.store.budgets import Budgets
@@ -37,7 +38,7 @@ class RunStore:
         self.runs, self.calls, self.turns, self.fleet = Runs(link), Calls(link), Turns(link), Fleet(link)
         self.approvals, self.budgets = Approvals(link, self.runs, self.calls), Budgets(link)
         self.exports, self.imports = Exports(link, self.runs, self.calls), Imports(link)
-        self.audit = Audit(link)
+        self.accounts, self.audit = Accounts(link), Audit(link)
         self.patient: RunStore = self if impatient else RunStore(connections, self)
 
     @property

@@ -5,7 +5,7 @@ import os
 import msgspec
 from msgspec import Struct
 
-from celeriac.claude.request import Memo
+from celeriac.claude.context import Memo
 from celeriac.store.records import Decision, RunInfo, Usage
 from celeriac_workers.engine.schema import Job, Round
 
@@ -99,6 +99,10 @@ class JobDoc(Job, omit_defaults=True, kw_only=True):
     child: str | None = None
     decisions: list[DecisionDoc] = []
     usage: Usage | None = None
+    request_id: str | None = None
+    """The API's id for a turn's last request."""
+    account: str | None = None
+    """The one whose limit a turn has met."""
     serial: int | None = None
     reported: dict[str, float] | None = None
     """Of a turn's present attempt: how many reports it has made, and its usage so far."""

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, Literal
 
-from celeriac.claude.request import Memo
+from celeriac.claude.context import Memo
 from celeriac.store import keys, ops
 from celeriac.store.link import Link
 from celeriac.store.ops import Report as Report
@@ -53,6 +53,7 @@ class Turns:
         calls: int = 0,
         plan: bytes | None = None,
         answer: bytes | None = None,
+        failure: str | None = None,
         log_length: int,
     ) -> None:
         """Store the reply. That settles the claim, and lets the calls of `round_id` go out."""
@@ -67,6 +68,7 @@ class Turns:
                 messages=messages,
                 plan=plan,
                 answer=answer,
+                failure=failure,
                 log_length=log_length,
             )
         )
@@ -74,8 +76,8 @@ class Turns:
     async def stop(self, claim: TurnClaim, status: Literal["paused", "failed"], reason: str) -> None:
         await self._link.call(ops.stop(claim=claim.ref, status=status, reason=reason))
 
-    async def cool_down(self, delay: float) -> None:
-        await self._link.call(ops.cool_down(delay=delay))
+    async def revise(self, claim: TurnClaim, memo: Memo) -> None:
+        await self._link.call(ops.revise(claim=claim.ref, memo=memo))
 
     def report_progress(self, claim: Claim[Any], message: str) -> None:
         self._link.client.send(ops.progress(claim=claim.ref, message=message))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ from celeriac.testing.script import Block, blocks_of, text_of
 
 _SHORTEST_CACHED = 512
 _TOKENS_PER_ATTACHMENT = 1500
+_NOTED = re.compile(r"<scripted-summary>(.*)</scripted-summary>")
 
 
 def sign(prefix: bytes, text: str) -> str:
@@ -38,27 +40,32 @@ class History:
         summaries = [i for i, (_, blocks) in enumerate(messages) if _is_summary(blocks[0])]
         self.live = messages[summaries[-1] if summaries else 0 :]
         self.prompt, self.turn = text_of(messages[0][1]), 0
-        if summaries:
-            self.prompt, self.turn = json.loads(self.live[0][1][0]["content"])
+        first = self.live[0][1][0]
+        if noted := _NOTED.search(first.get("text") or (first["content"] if _is_summary(first) else "")):
+            self.prompt, self.turn = json.loads(noted[1])
         self.turn += sum(role == "assistant" and not _is_summary(blocks[-1]) for role, blocks in self.live)
 
         self._head = [*body.get("tools", ()), *blocks_of(body.get("system", []))]
-        head = msgspec.json.encode(_without_markers(self._head))
+        head = msgspec.json.encode(
+            _without_markers([part for part in self._head if not part.get("defer_loading")])
+        )
         self.digests, self.tokens = [hashlib.sha256(head).digest()], [len(head) // 4]
         for role, blocks in self.live:
             encoded = msgspec.json.encode([role, _without_markers(blocks)])
-            files = [len(block["source"].get("data", "")) for block in attachments(blocks)]
-            self.digests.append(hashlib.sha256(self.digests[-1] + encoded).digest())
+            files = [len(b["source"]["data"]) for b in attachments(blocks) if b["source"]["type"] == "base64"]
+            # The API's own summary stands for what it replaced, so that later thinking stays valid.
+            stands_for = _is_summary(blocks[-1]) and blocks[-1].get("signature", "").rpartition(".")[0]
+            digest = hashlib.sha256(self.digests[-1] + encoded).digest()
+            self.digests.append(bytes.fromhex(stands_for) if stands_for else digest)
             self.tokens.append(
                 self.tokens[-1] + (len(encoded) - sum(files)) // 4 + len(files) * _TOKENS_PER_ATTACHMENT
             )
 
     def summary(self, signed: bool) -> Block:
         """It holds what a script needs to go on: the prompt and the turn."""
-        content = json.dumps([self.prompt[:1000], self.turn])
-        return {"type": "compaction", "content": content} | (
-            {"signature": sign(b"", content)} if signed else {}
-        )
+        content = f"<scripted-summary>{json.dumps([self.prompt[:1000], self.turn])}</scripted-summary>"
+        signature = {"signature": f"{self.digests[-1].hex()}.{sign(b'', content)}"} if signed else {}
+        return {"type": "compaction", "content": content, **signature}
 
     def markers(self, top_level: Any) -> list[tuple[int, str]]:
         """Each marked prefix, with its lifetime."""

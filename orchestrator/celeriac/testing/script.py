@@ -56,6 +56,10 @@ class Reply:
     """The stream stays open, short of its stop reason, until this is true."""
     breaks_with: "Error | str | None" = None
     """Instead of the stop reason: an error event, "eof" for a clean end, or "reset" for a cut line."""
+    whole: bool = False
+    """All of it comes in `message_start`, as when a program goes on to its next calls."""
+    usage: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of `usage`, such as `iterations`."""
 
     def blocks(self) -> list[Block]:
         parts = self.content if isinstance(self.content, list | tuple) else [self.content]
@@ -92,7 +96,8 @@ class Transcript:
     @property
     def results(self) -> list[Any]:
         """The text of each `tool_result` of the last message, decoded if it is JSON."""
-        return [_decoded(blocks_of(result.get("content", ""))[0]["text"]) for result in self.tool_results]
+        firsts = (blocks_of(result.get("content", ""))[0] for result in self.tool_results)
+        return [_decoded(first["text"]) if "text" in first else first for first in firsts]
 
     @property
     def outputs(self) -> list[Any]:

@@ -1,11 +1,11 @@
-"""The scripted Claude: `POST /v1/messages` on a loopback port."""
+"""The scripted Claude: the Messages and Models APIs, on a loopback port."""
 
 import contextlib
 import json
 import os
 import traceback
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -16,6 +16,7 @@ from tornado.netutil import bind_sockets
 
 from celeriac.testing import rules
 from celeriac.testing.history import History, PromptCache, sign
+from celeriac.testing.models import Model
 from celeriac.testing.script import Block, Error, Reply, Script, Transcript, pick
 from celeriac.testing.stream import stream
 from celeriac_workers.loops import BackgroundLoop, spawn
@@ -30,7 +31,7 @@ class ScriptedClaude:
     Args:
         script: A function from a `Transcript` to the reply, or a list with a reply per turn.
         strict: Refuse what the API refuses.
-        window: The context window in tokens, at four bytes each.
+        window: The context window in tokens, at four bytes each. By default the model's.
         compact_at: Where threshold compaction sets in, for a request that names no trigger.
         keep: How many of the latest requests stay in `requests`.
     """
@@ -40,7 +41,7 @@ class ScriptedClaude:
         script: Script = (),
         *,
         strict: bool = True,
-        window: int = 1_000_000,
+        window: int | None = None,
         compact_at: int = 150_000,
         keep: int = 1000,
         host: str = "127.0.0.1",
@@ -50,6 +51,8 @@ class ScriptedClaude:
         self.requests: deque[Transcript] = deque(maxlen=keep)
         self.rejected: list[str] = []
         """Why each refused request was refused, and where the script itself failed."""
+        self.summarize: Callable[[Transcript], Reply | Error | None] = lambda transcript: None
+        """Set it to give another answer to a request for a summary."""
         self.open_streams = 0
         self._address = (host, port)
         self._cache = PromptCache()
@@ -89,12 +92,15 @@ class ScriptedClaude:
         await self._server.close_all_connections()
 
     async def _serve(self, request: HTTPServerRequest, connection: Any) -> None:
+        if request.method == "GET" and (model := Model.named(request.path.removeprefix("/v1/models/"))):
+            return _send_json(connection, 200, model.described(), {})
         try:
             transcript, history = self._read(request)
             reply = self._choose(transcript, history)
         except rules.Refused as refused:
             reply = refused.error
-            self.rejected.append(reply.message)
+            # Nobody can know beforehand what will not fit, so that is no fault of the client's.
+            self.rejected += [reply.message] * ("prompt is too long" not in reply.message)
         if isinstance(reply, Error):
             return _send_json(connection, reply.status, reply.body(), reply.headers)
         message = self._message(transcript, history, reply)
@@ -117,13 +123,14 @@ class ScriptedClaude:
         rules.check_headers(request.headers, len(request.body))
         try:
             body = msgspec.json.decode(request.body)
-            if self.strict:
-                rules.check_shape(
-                    body, list(filter(None, request.headers.get("anthropic-beta", "").split(",")))
-                )
+            betas, version = (
+                request.headers.get("anthropic-beta", "").split(","),
+                request.headers["anthropic-version"],
+            )
+            model = self.strict and rules.check_shape(body, betas, version)
             history = History(body)
-            if self.strict:
-                rules.check_history(body, history, self._paused, self.window)
+            if model:
+                rules.check_history(body, history, self._paused, model, self.window or model.window)
         except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
             raise rules.Refused(f"The request body is not valid: {error!r}") from error
         self._attempts[history.digests[-1]] += 1
@@ -136,7 +143,9 @@ class ScriptedClaude:
 
     def _choose(self, transcript: Transcript, history: History) -> Reply | Error:
         if "compaction" in transcript.body:
-            return Reply(history.summary(signed=True), "compaction")
+            return self.summarize(transcript) or Reply(history.summary(signed=True), "compaction")
+        if transcript.body.get("tool_choice") == {"type": "none"} and transcript.text.startswith("Summarize"):
+            return self.summarize(transcript) or Reply(history.summary(signed=False)["content"])
         try:
             return pick(self.script, transcript)
         except Exception as error:
@@ -158,7 +167,7 @@ class ScriptedClaude:
             transcript.usage["iterations"] = [
                 {"type": "compaction", "input_tokens": history.tokens[-1], "output_tokens": 50}
             ]
-        if not any(block["type"] == "thinking" for block in blocks):
+        if not (reply.whole or any(block["type"] == "thinking" for block in blocks)):
             blocks.insert(0, {"type": "thinking", "thinking": ""})
         for block in blocks:
             if block["type"] == "thinking":
@@ -182,7 +191,7 @@ class ScriptedClaude:
             "content": blocks,
             "stop_reason": stop_reason,
             "stop_sequence": None,
-            "usage": transcript.usage | {"output_tokens": len(json.dumps(blocks)) // 4},
+            "usage": transcript.usage | {"output_tokens": len(json.dumps(blocks)) // 4, **reply.usage},
             **reply.stop,
         }
 

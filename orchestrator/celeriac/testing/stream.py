@@ -12,6 +12,9 @@ Event = dict[str, Any]
 
 
 async def stream(message: dict[str, Any], reply: Reply, tools: list[Any]) -> AsyncIterator[bytes]:
+    if reply.whole:
+        yield frame({"type": "message_start", "message": message}) + frame({"type": "message_stop"})
+        return
     eager = {tool.get("name") for tool in tools if tool.get("eager_input_streaming")}
     size = reply.delta_size or (20 if reply.seconds else None)
     events = [
@@ -40,7 +43,7 @@ async def stream(message: dict[str, Any], reply: Reply, tools: list[Any]) -> Asy
     if isinstance(reply.breaks_with, Error):
         unsent.append(frame(reply.breaks_with.body()))
     elif not reply.breaks_with:
-        usage = {"output_tokens": message["usage"]["output_tokens"]}
+        usage = {"output_tokens": message["usage"]["output_tokens"], **reply.usage}
         unsent += [
             frame({"type": "message_delta", "delta": stop, "usage": usage}),
             frame({"type": "message_stop"}),
@@ -69,7 +72,7 @@ def _block_events(index: int, block: Block, size: int | None, eager: bool) -> It
             pieces = deltas("thinking_delta", "thinking", block["thinking"])
             pieces.append((0, {"type": "signature_delta", "signature": block["signature"]}))
             block = block | {"thinking": "", "signature": ""}
-        case "tool_use" | "server_tool_use":
+        case "tool_use" | "server_tool_use" | "mcp_tool_use":
             text = block["input"] if isinstance(block["input"], str) else json.dumps(block["input"])
             pieces, block = deltas("input_json_delta", "partial_json", text), block | {"input": {}}
             if not eager:  # The API holds the input back until it is whole.

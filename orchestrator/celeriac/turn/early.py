@@ -88,6 +88,9 @@ class EarlyStart:
         while self._block < len(reply.blocks) and not reply.malformed:
             block = reply.blocks[self._block]
             is_call = block.get("type") == "tool_use"
+            if block.get("type") == "fallback":  # The calls so far were those of a model that declined.
+                self._over = True
+                return
             if reply.is_open and self._block == len(reply.blocks) - 1:
                 if is_call and block.get("name") == BATCH_TOOL:
                     text, self._piece = "".join(reply.pieces[self._piece :]), len(reply.pieces)

@@ -1,10 +1,11 @@
 """From a round's outcomes to one `tool_result` per `tool_use`, within one size limit.
 
-Small results stay whole. Large ones are cut to a common length, with a reference to the rest. If
-even that is too much, failures and the first results are listed, and the others are counted.
+Small results stay whole. Large ones are cut to a common length, with a reference to the rest. If that
+would leave little of each, failures and the first results are listed, and the others are counted.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +17,14 @@ from celeriac.store.run_store import RunStore
 from celeriac.store.schema import JobDoc
 from celeriac.turn.plan import Branch, Item, Plan, read_plan
 from celeriac.turn.references import reference
+from celeriac_workers.tools.media import ALONE, is_only_placeholders
 
 DEFAULT_RESULTS_BYTES = 100_000
 MAX_ATTACHED_BYTES = 10_000_000
 MAX_ATTACHED_WEIGHT = 20
 _NOTE_BYTES = 150  # Cutting less than this saves nothing.
-_SHORTEST_ERROR = 300
+_SHORTEST_CUT = 1000  # Or else the notes would outweigh the data.
+_HOW_TO_READ = 'Use read_result with one call\'s ref, or with ref="{}" to list or search them all.'
 _encode = msgspec.json.encode
 
 
@@ -42,30 +45,85 @@ async def gather(
     plan: bytes,
     docs: Sequence[bytes] = (),
     outputs: Sequence[bytes] = (),
+    results_only: bool = False,
 ) -> list[dict[str, Any]]:
-    """`docs` and `outputs` are the round's, where the caller has them already."""
-    if docs:
-        jobs = adopt_jobs(round_id, docs)
-    else:
-        jobs = (await store.calls.whole_round(round_id)).calls
-        outputs = await store.calls.starts(
-            jobs, "out", _fair_share([job.size for job in jobs], most_bytes) + 1000
-        )
-    outcomes = list(map(Outcome, jobs, outputs))
+    """`docs` and `outputs` are the round's, where the caller has them already. `results_only`: the API
+    takes no other block in this message."""
+    uses = read_plan(plan)
+    jobs = adopt_jobs(round_id, docs) if docs else (await store.calls.whole_round(round_id)).calls
+    outcomes = list(map(Outcome, jobs, outputs if docs else await _heads(store, jobs, uses, most_bytes)))
+    if any(job.media for job in jobs):
+        await _attach(store, outcomes, uses, most_bytes)
+    results = iter(fit([use for use in uses if not use.from_code], outcomes, turn, most_bytes))
+    blocks, room = [], MAX_ATTACHED_BYTES
+    for use in uses:
+        if use.from_code and isinstance(use.item, int):
+            room -= (job := jobs[use.item]).size
+            blocks.append(_for_code(use.id, job, await store.calls.value(job, "out") if room >= 0 else None))
+        else:
+            blocks.append(next(results))
+    return _set_apart(blocks, results_only)
+
+
+async def _heads(store: RunStore, jobs: list[JobDoc], uses: Plan, most_bytes: int) -> list[bytes]:
+    """As much of each result as may be shown."""
+    for_code = {use.item for use in uses if use.from_code}
+    share = _fair_share([job.size for job in jobs if job.index not in for_code], most_bytes) + _SHORTEST_CUT
+    heads, longest = await store.calls.starts(jobs, "out", share + _NOTE_BYTES), _longest_listed(most_bytes)
+    if share < longest:
+        sizes = itertools.accumulate(min(job.size, longest) for job in jobs)
+        first = [job for job, _ in zip(jobs, itertools.takewhile(most_bytes.__ge__, sizes), strict=False)]
+        heads[: len(first)] = await store.calls.starts(first, "out", longest + _NOTE_BYTES)
+    return heads
+
+
+async def _attach(store: RunStore, outcomes: list[Outcome], uses: Plan, text_room: int) -> None:
     room, weight_left = MAX_ATTACHED_BYTES, MAX_ATTACHED_WEIGHT
-    for outcome in outcomes:
+    for outcome in (outcomes[index] for use in uses if not use.from_code for index in _indexes(use.item)):
         if outcome.job.media:
             outcome.attached, outcome.left_out = [], 1
             if weight_left > 0:
                 attachments = msgspec.json.decode(await store.calls.value(outcome.job, "media"))
                 for block, weight in attachments:
-                    room, weight_left = room - len(block["source"]["data"]), weight_left - weight
-                    if room < 0 or weight_left < 0:
+                    room, weight_left = room - (size := len(_encode(block))), weight_left - weight
+                    if room < 0 or weight_left < 0 or (not weight and text_room <= 0):
                         weight_left = 0
                         break
+                    text_room -= 0 if weight else size
                     outcome.attached.append(block)
                 outcome.left_out = len(attachments) - len(outcome.attached)
-    return fit(read_plan(plan), outcomes, turn, most_bytes)
+
+
+def _for_code(use: str, job: JobDoc, output: bytes | None) -> dict[str, Any]:
+    """A program reads it and Claude does not, so it goes whole, and as text alone."""
+    result = {"type": "tool_result", "tool_use_id": use}
+    if output is None:
+        too_much = (
+            f"The tool did run, but the results of these calls are over {MAX_ATTACHED_BYTES // 10**6} MB."
+        )
+        return result | {"content": too_much, "is_error": True}
+    if job.failure:
+        return result | {"content": output.decode(), "is_error": True}
+    return result | {"content": msgspec.json.decode(output) if output.startswith(b'"') else output.decode()}
+
+
+def _set_apart(results: list[dict[str, Any]], results_only: bool) -> list[dict[str, Any]]:
+    """The API takes search results and tool references only in a result that holds nothing else."""
+    after = []
+    for result in results:
+        content = result["content"]
+        if isinstance(content, list) and len({block["type"] for block in content}) > 1:
+            after += [] if results_only else [block for block in content if block["type"] == "search_result"]
+            result["content"] = [
+                {"type": "text", "text": _encode(block).decode()} if block["type"] in ALONE else block
+                for block in content
+                if results_only or block["type"] != "search_result"
+            ]
+    return results + after
+
+
+def _longest_listed(most_bytes: int) -> int:
+    return most_bytes // 5
 
 
 def _fair_share(sizes: list[int], most_bytes: int) -> int:
@@ -88,13 +146,15 @@ def fit(plan: Plan, outcomes: list[Outcome], turn: int, most_bytes: int) -> list
     layout = _Layout(outcomes, turn, high)
     texts = layout.texts(plan)
     if sum(map(len, texts)) > most_bytes:
-        if size_at(0) > most_bytes:
+        shortest = min(_SHORTEST_CUT, _longest_listed(most_bytes))
+        if size_at(shortest) > most_bytes:
             layout = _digest(plan, outcomes, turn, most_bytes)
         else:
-            layout = _Layout(outcomes, turn, _largest(lambda length: size_at(length) <= most_bytes, high))
+            length = _largest(lambda length: size_at(length) <= most_bytes, high)
+            layout = _Layout(outcomes, turn, max(length, shortest))
         texts = layout.texts(plan)
     return [
-        layout.tool_result(use, part, text.decode()) for (use, part), text in zip(plan, texts, strict=True)
+        layout.tool_result(use.id, use.item, text.decode()) for use, text in zip(plan, texts, strict=True)
     ]
 
 
@@ -107,13 +167,19 @@ def _digest(plan: Plan, outcomes: list[Outcome], turn: int, most_bytes: int) -> 
             return 2
         return 0 if seen.setdefault(outcomes[index].head[:100], index) == index else 1
 
-    order = sorted(range(len(outcomes)), key=rank)
+    longest = _longest_listed(most_bytes)
+    loaded = [
+        at
+        for at, one in enumerate(outcomes)
+        if one.job.failure or len(one.head) >= min(one.job.size, longest)
+    ]
+    order = sorted(loaded, key=rank)
 
     def listing(count: int) -> _Layout:
-        return _Layout(outcomes, turn, 0, set(order[:count]))
+        return _Layout(outcomes, turn, longest, set(order[:count]))
 
     return listing(
-        _largest(lambda count: sum(map(len, listing(count).texts(plan))) <= most_bytes, len(order))
+        _largest(lambda count: sum(map(len, listing(count).texts(plan))) <= most_bytes, len(order) + 1)
     )
 
 
@@ -142,10 +208,13 @@ class _Layout:
     """Where a long result is cut, in bytes."""
     listed: set[int] | None = None
     """The calls to show, if not all."""
+    explained: bool = False
 
     def texts(self, plan: Plan) -> list[bytes]:
+        self.explained = False
         return [
-            self._native(part) if isinstance(part, int) else _encode(self._items(part)) for _, part in plan
+            self._native(use.item) if isinstance(use.item, int) else _encode(self._items(use.item))
+            for use in plan
         ]
 
     def tool_result(self, use: str, part: Item, text: str) -> dict[str, Any]:
@@ -156,12 +225,21 @@ class _Layout:
         for index in _indexes(part):
             for number, block in enumerate(self.outcomes[index].attached or (), 1):
                 label = {"type": "text", "text": f"{reference(self.turn, index)}, attachment {number}:"}
-                attachments += [block] if isinstance(part, int) else [label, block]
+                attachments += [block] if isinstance(part, int) or block["type"] in ALONE else [label, block]
+        if (
+            attachments
+            and isinstance(part, int)
+            and attachments[0]["type"] in ALONE
+            and is_only_placeholders(text)
+        ):
+            return result | {"content": attachments}
         return result | {"content": [{"type": "text", "text": text}, *attachments]} if attachments else result
 
     def _native(self, index: int) -> bytes:
         if self.listed is not None and index not in self.listed:
-            return f'[Too much to show. Use read_result(ref="{reference(self.turn, index)}").]'.encode()
+            return f"[Not shown: {reference(self.turn, index)}. {self._explain()}]".replace(
+                " ]", "]"
+            ).encode()
         value, note = self._shown(index)
         if isinstance(value, msgspec.Raw):
             raw = bytes(value)
@@ -203,17 +281,18 @@ class _Layout:
     def _gap(self, indexes: list[int]) -> dict[str, Any]:
         failed = sum(bool(self.outcomes[index].job.failure) for index in indexes)
         refs = f"{reference(self.turn, indexes[0])} to {reference(self.turn, indexes[-1])}"
-        return {
-            "not_shown": len(indexes),
-            "failed": failed,
-            "more": f"read_result: {refs}, or {reference(self.turn)} for all",
-        }
+        gap: dict[str, Any] = {"not_shown": len(indexes), "failed": failed}
+        return gap | {"more": f"{refs}. {note}"} if (note := self._explain()) else gap
+
+    def _explain(self) -> str:
+        note, self.explained = "" if self.explained else _HOW_TO_READ.format(reference(self.turn)), True
+        return note
 
     def _shown(self, index: int) -> tuple[Any, str]:
         """The whole JSON or a piece of text, and a note on what is missing."""
         outcome = self.outcomes[index]
         job, head = outcome.job, outcome.head
-        length = max(self.length, _SHORTEST_ERROR) if job.failure else self.length
+        length = min(self.length, _SHORTEST_CUT) if job.failure and self.listed is not None else self.length
         if job.size <= min(length + _NOTE_BYTES, len(head)):
             value, note = head.decode() if job.failure else msgspec.Raw(head), ""
         else:

@@ -28,7 +28,7 @@ class Members:
         self._results: dict[str, Any] = {}
 
     def planner(self) -> Planner:
-        return Planner(list(self._spec.rules), self._member_for, self._load_result)
+        return Planner(self._spec.rules, self._member_for, self._load_result)
 
     async def lacks_a_key(self) -> str | None:
         """A tool with `key=` that this worker does not have. It must leave the turn to one that has."""

@@ -6,20 +6,23 @@ to give the results back in the shape that Claude asked in.
 """
 
 import contextlib
-from collections.abc import Awaitable, Callable
+import difflib
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from celeriac.claude.reply import STRICT_JSON, dump
+from celeriac.claude.reply import STRICT_JSON, dump, is_from_code
 from celeriac_workers.engine.schema import Member
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import ToolError
+from celeriac_workers.tools.tool import Rules
 
 BATCH_TOOL = "batch_tool"
 MAX_CALLS = 10_000
 MAX_NESTING = 8
 MAX_INPUT_BYTES = 64 * 1024 * 1024
+_MOST_NAMED = 40
 _EXAMPLE = '{"name": "tool", "arguments": {...}}'
 
 
@@ -32,8 +35,17 @@ class Branch(msgspec.Struct, array_like=True):
 
 Item = int | Branch
 """A member's index, or a list of further items."""
-Plan = list[tuple[str, Item]]
-"""Each `tool_use` id with what answers it."""
+
+
+class Use(msgspec.Struct, array_like=True):
+    """A `tool_use`, and what answers it."""
+
+    id: str
+    item: Item
+    from_code: bool = False
+
+
+Plan = list[Use]
 
 
 class TooLarge(Exception):
@@ -43,19 +55,24 @@ class TooLarge(Exception):
 class Planner:
     def __init__(
         self,
-        tools: list[str],
+        tools: Mapping[str, Rules],
         member_for: Callable[[str, dict[str, Any], bytes], Awaitable[Member]],
         load_result: Callable[[str], Awaitable[Any]],
     ) -> None:
         self.members: list[Member] = []
         self.inputs: list[bytes] = []
-        self._tools, self._member_for, self._load_result = dict.fromkeys(tools), member_for, load_result
+        self._tools, self._member_for, self._load_result = tools, member_for, load_result
         self._bytes = 0
+        self._alike: dict[str, str] = {}
 
-    async def add_tool_use(self, block: dict[str, Any]) -> Item:
+    async def add_tool_use(self, block: dict[str, Any]) -> Use:
+        return Use(block.get("id", ""), await self._add_use(block), is_from_code(block))
+
+    async def _add_use(self, block: dict[str, Any]) -> Item:
         before, size = len(self.members), self._bytes
         try:
-            return await self.add_invocation({"name": block.get("name"), "arguments": block["input"]}, 0)
+            invocation = {"name": block.get("name"), "arguments": block["input"]}
+            return await self.add_invocation(invocation, 0, is_from_code(block))
         except TooLarge:
             del self.members[before:], self.inputs[before:]
             self._bytes = size
@@ -65,7 +82,7 @@ class Planner:
                 f"Nothing of this call ran: one turn takes {limit}. Split it over several turns.",
             )
 
-    async def add_invocation(self, invocation: Any, depth: int) -> Item:
+    async def add_invocation(self, invocation: Any, depth: int, from_code: bool = False) -> Item:
         self._check_size()
         invocation = _decoded(invocation)
         name = invocation.get("name") if isinstance(invocation, dict) else None
@@ -79,13 +96,26 @@ class Planner:
             arguments = _arguments(invocation.get("arguments"))
             if name == BATCH_TOOL and invocation.get("each") is None:
                 return await self._add_batch(arguments, depth + 1)
-            if name not in self._tools:
-                raise ToolError(f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}.")
+            self._check_offered(name, from_code)
             if invocation.get("each") is not None:
                 return await self._add_each(name, arguments, _decoded(invocation["each"]))
             return await self._add_call(name, arguments)
         except ToolError as error:
             return self._fail(name, str(error), invocation)
+
+    def _check_offered(self, name: str, from_code: bool) -> None:
+        if (rules := self._tools.get(name)) is None:
+            if len(self._tools) <= _MOST_NAMED:
+                raise ToolError(f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}.")
+            alike = self._alike.get(name := shorten(name, 64))
+            if alike is None:  # Looking is slow, and a batch can hold thousands of such names.
+                close = difflib.get_close_matches(name, self._tools) if len(self._alike) < 5 else []
+                alike = self._alike[name] = f" Did you mean {' or '.join(close)}?" * bool(close)
+            raise ToolError(f"There is no tool {name!r}.{alike}")
+        if from_code and not rules.from_code:
+            raise ToolError(f"The tool {name} cannot be called from code. Call it directly.")
+        if not (from_code or rules.direct):
+            raise ToolError(f"The tool {name} can be called only from the code execution tool.")
 
     async def _add_batch(self, arguments: dict[str, Any], depth: int) -> Branch:
         invocations = _decoded(arguments.get("invocations"))

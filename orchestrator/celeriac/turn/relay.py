@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from celeriac.claude.prices import Price, prompt_tokens, tally
+from celeriac.claude.prices import Tariff, prompt_tokens
 from celeriac.claude.reply import Reply
 from celeriac.store.run_store import RunStore
 from celeriac.store.turns import Report, TurnClaim
@@ -26,19 +26,24 @@ class Relay:
         store: RunStore,
         claim: TurnClaim,
         reply: Reply,
-        price: Price | None,
         start_early: Callable[[list[tuple[Member, bytes]]], None],
     ) -> None:
-        self._store, self._claim, self._reply, self._price = store, claim, reply, price
+        self._store, self._claim, self._reply = store, claim, reply
         self._start_early = start_early
         self._serial = 0
+        self._early: EarlyStart | None = None
         self._news = asyncio.Event()
         self._pump: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def streaming(self, model: str, planner: Planner) -> AsyncIterator[None]:
-        self._early = EarlyStart(self._reply, planner)
+    async def streaming(self, tariff: Tariff, planner: Planner | None) -> AsyncIterator[None]:
+        """With no planner it is a summary, which is not for watchers and starts no call."""
+        self._tariff, self._early, model = (
+            tariff,
+            EarlyStart(self._reply, planner) if planner else None,
+            tariff.model,
+        )
         about = {"gen_ai.provider.name": "anthropic", "gen_ai.request.model": model}
         about |= {"gen_ai.conversation.id": self._claim.scope, "gen_ai.agent.name": self._claim.name}
         with telemetry.span("chat", model, about, self._claim.grant.trace_context) as span:
@@ -69,14 +74,15 @@ class Relay:
     def report(self) -> Report:
         self._serial += 1
         text, self._reply.unreported_text = repair("".join(self._reply.unreported_text)), []
-        return Report(self._serial, tally(self._reply.usage, self._price), text)
+        usage = self._tariff.tally(self._reply.usage, self._reply.model)
+        return Report(self._serial, usage, text if self._early else "", self._reply.request_id)
 
     async def flush(self) -> None:
-        if self._reply.usage or self._reply.blocks:
+        if self._reply.usage or self._reply.blocks or self._reply.request_id:
             await self._store.turns.stream(self._claim, self.report())
 
     def early_calls_fit(self, final: Planner) -> bool:
-        return self._early.agrees_with(final)
+        return not self._early or self._early.agrees_with(final)
 
     def _start_pump(self) -> None:
         self._pump = spawn(self._relay_until_cancelled())
@@ -85,7 +91,7 @@ class Relay:
         while True:
             await self._news.wait()
             self._news.clear()
-            if ready := await self._early.newly_ready():
+            if self._early and (ready := await self._early.newly_ready()):
                 self._start_early(ready)
             if self._reply.unreported_text or not self._serial:
                 await self.flush()

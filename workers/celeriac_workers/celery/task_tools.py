@@ -1,4 +1,7 @@
-"""An existing Celery task as a tool. The task itself is not changed."""
+"""An existing Celery task as a tool. It sees the hooks, the signals and the request of a stock worker.
+
+Celery's own tracer cannot run it, since that would log its results and its errors.
+"""
 
 import inspect
 import time
@@ -7,15 +10,21 @@ from typing import Any
 
 import celery
 from billiard.einfo import ExceptionInfo
-from celery.exceptions import Retry
+from celery import signals, states
+from celery.exceptions import Ignore, Reject, Retry
 from pydantic_core import to_json
 
 from celeriac_workers.celery import compat
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.verdicts import Again
+from celeriac_workers.errors import CeleriacError
+from celeriac_workers.telemetry import log_failure
+from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.options import check_options
-from celeriac_workers.tools.schema import FunctionParameters, describe
-from celeriac_workers.tools.tool import Arguments, Rules, Tool
+from celeriac_workers.tools.schema import FunctionParameters
+from celeriac_workers.tools.tool import Arguments, Rules, Tool, defaults_for
+
+_OF_OUR_REQUEST = ("id", "hostname", "root_id", "parent_id", "group", "group_index", "delivery_info")
 
 
 def is_task(candidate: object) -> bool:
@@ -25,15 +34,22 @@ def is_task(candidate: object) -> bool:
 class TaskTool(Tool):
     def __init__(self, task: Any, attached_app: Any, given: dict[str, Any]) -> None:
         # A @shared_task is a proxy that follows the current app, so pin the one that will run it.
-        self._task = task = attached_app.tasks.get(task.name, task) if attached_app else task
+        self._task = task = (
+            attached_app.tasks if attached_app and task.name in attached_app.tasks else task.app.tasks
+        ).get(task.name, task)
         function = compat.function_of(task)
-        defaults = {"name": task.__name__, "description": describe(function), "timeout": task.time_limit}
-        defaults["queue"] = getattr(task, "queue", None)
+        defaults = defaults_for(function, given) | ({} if given.get("type") else {"name": task.__name__})
+        defaults |= {
+            "timeout": task.time_limit,
+            "rate": task.rate_limit or None,
+            "queue": getattr(task, "queue", None),
+        }
         if attached_app:
             route = attached_app.amqp.router.route(compat.execution_options(task), task.name, task_type=task)
             defaults["queue"] = route["queue"].name
         options = check_options(defaults | given)
-        super().__init__(function, options, FunctionParameters(function, options.name))
+        super().__init__(function, options, FunctionParameters(function, options.name, bool(options.type)))
+        _keep_messages_in(task)
 
     def rules(self) -> Rules:
         rules = super().rules()
@@ -41,37 +57,108 @@ class TaskTool(Tool):
         return rules
 
     def invoke(self, claim: Claim[Any], arguments: Arguments) -> Any:
-        task, ours = self._task, celery.current_task.request
-        kept = {key: ours.get(key) for key in ("id", "hostname", "group", "group_index", "delivery_info")}
-        # As an eager request, `self.retry()` only raises. Its own message would escape our claim.
-        retries = claim.grant.failures
+        task, ours, retries = self._task, celery.current_task.request, []  # type: ignore[var-annotated]
         task.push_request(
-            args=(), kwargs=arguments, retries=retries, is_eager=True, called_directly=False, **kept
+            {key: ours.get(key) for key in _OF_OUR_REQUEST},
+            task=task.name,
+            args=[],
+            kwargs=arguments,
+            retries=claim.grant.failures,
+            called_directly=False,
+            timelimit=[task.time_limit, task.soft_time_limit],
+            retries_of_tool=retries,
         )
         try:
             with compat.as_current_task(task):
-                return self._run(ours.id, arguments)
+                value = _trace(task, ours.id, arguments)
+        except Reject as rejected:
+            if rejected.requeue:
+                return Again(1, "the task asked to be requeued", counts=False)
+            raise
+        except Ignore:
+            raise ToolError("The task ran, and ended with no result.") from None
+        except Retry as retry:
+            if not retries:
+                raise ToolError("The task asked for a retry, and did not send one.") from retry
         finally:
             task.pop_request()
-
-    def _run(self, task_id: str, arguments: Arguments) -> Any:
-        task = self._task
-        try:
-            task.before_start(task_id, (), arguments)
-            value = task(**arguments)
-            task.on_success(value, task_id, (), arguments)
-            return value
-        except Retry as retry:
-            task.on_retry(retry.exc, task_id, (), arguments, ExceptionInfo())
-            return self._as_timer(retry, arguments)
-        except Exception as error:
-            task.on_failure(error, task_id, (), arguments, ExceptionInfo())
-            raise
+        return self._as_timer(retries[-1], arguments) if retries else value
 
     def _as_timer(self, retry: Any, arguments: Arguments) -> Again:
-        delay = retry.when.timestamp() - time.time() if isinstance(retry.when, datetime) else retry.when or 0
+        eta = retry.options.get("eta")
+        delay = (
+            eta.timestamp() - time.time()
+            if isinstance(eta, datetime)
+            else retry.options.get("countdown") or 0
+        )
         new_input = None
-        if retry.sig and (retry.sig.args or retry.sig.kwargs != arguments):
-            changed = inspect.signature(self.function).bind(*retry.sig.args, **retry.sig.kwargs).arguments
+        if retry.args or retry.kwargs != arguments:
+            changed = inspect.signature(self.function).bind(*retry.args, **retry.kwargs).arguments
             new_input = to_json({k: v for k, v in changed.items() if k not in self.parameters.context})
         return Again(max(delay, 0), "retrying", new_input=new_input)
+
+
+class _KeptRetry(celery.Signature):
+    def apply_async(self, *_: Any, **__: Any) -> None:
+        self.type.request.retries_of_tool.append(self)
+
+
+def _keep_messages_in(task: Any) -> None:
+    """A retry's or a replacement's own message would escape our claim. Other callers see no change."""
+    make_retry, replace = task.signature_from_request, task.replace
+
+    def runs_as_tool() -> bool:
+        return task.request.get("retries_of_tool") is not None
+
+    def signature_from_request(*args: Any, **options: Any) -> Any:
+        made = make_retry(*args, **options)
+        return _KeptRetry(task, made.args, made.kwargs, made.options, type=task) if runs_as_tool() else made
+
+    def refuse_replace(signature: Any) -> Any:
+        if runs_as_tool():
+            raise CeleriacError(
+                f"The task {task.name} cannot replace itself while it is a tool, so its replacement did "
+                "not run. "
+                "Make a tool of that one, or send it and use context.defer()."
+            )
+        return replace(signature)
+
+    task.signature_from_request, task.replace = signature_from_request, refuse_replace
+
+
+def _trace(task: Any, task_id: str, kwargs: Arguments) -> Any:
+    def hook(name: str, *given: Any) -> None:
+        try:
+            getattr(task, name)(*given)
+        except Reject:
+            raise
+        except Exception as error:
+            log_failure(f"{task.name}.{name}", error)
+
+    about = {"sender": task, "task_id": task_id, "args": [], "kwargs": kwargs}
+    signals.task_prerun.send(task=task, **about)
+    state, value, began = None, None, time.monotonic()
+    try:
+        task.before_start(task_id, [], kwargs)
+        state, value = states.SUCCESS, task(**kwargs)
+        hook("on_success", value, task_id, [], kwargs)
+        signals.task_success.send(sender=task, result=value, runtime=time.monotonic() - began)
+        return value
+    except (Ignore, Reject) as error:
+        state = states.IGNORED if isinstance(error, Ignore) else states.REJECTED
+        value = error
+        raise
+    except Retry as retry:
+        state, value, info = states.RETRY, retry, ExceptionInfo()
+        hook("on_retry", retry.exc, task_id, [], kwargs, info)
+        signals.task_retry.send(sender=task, request=task.request, reason=retry, einfo=info)
+        raise
+    except Exception as error:
+        state, value, info = states.FAILURE, error, ExceptionInfo()
+        hook("on_failure", error, task_id, [], kwargs, info)
+        signals.task_failure.send(exception=error, traceback=error.__traceback__, einfo=info, **about)
+        raise
+    finally:
+        if state in (states.SUCCESS, states.FAILURE):
+            hook("after_return", state, value, task_id, [], kwargs, None)
+        signals.task_postrun.send(task=task, retval=value, state=state, **about)

@@ -79,7 +79,7 @@ class Job(Member, omit_defaults=True, kw_only=True):
     state: Literal["idle", "held", "queued", "running", "waiting", "done"]
     """
     idle     not due yet: a body, or a member of a round that is not sealed
-    held     will go out by itself; why = order, key, limit, window, budget, cache, timer, paused
+    held     will go out by itself; why = order, key, limit, window, budget, cache, api, timer, paused
     queued   its message is on the way
     running  claimed
     waiting  its outcome comes later; why = approval, lost, sleep, deferred, agent

@@ -12,14 +12,16 @@ from celeriac_workers import telemetry
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Fallback
 from celeriac_workers.engine.verdicts import Cleared, Failed, Lost, Returned, Verdict, Wait
+from celeriac_workers.guests import django
 from celeriac_workers.guests import loops as guest_loops
-from celeriac_workers.text import repair, shorten
+from celeriac_workers.text import mask, repair, shorten
 from celeriac_workers.tools import results
 from celeriac_workers.tools.context import Context, Deferred, Reporter
 from celeriac_workers.tools.options import Queue
 from celeriac_workers.tools.progress import Progress
 from celeriac_workers.tools.schema import InvalidArguments
 from celeriac_workers.tools.tool import Arguments, Tool
+from celeriac_workers.tools.values import is_a
 
 _MAX_ERROR = 100_000
 _NO_OUTCOME = Lost()
@@ -45,11 +47,16 @@ def run(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
 async def run_async(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
     with _Call(tool, claim) as call:
         # A built-in tool runs on the engine loop, where a user's predicate must not.
-        elsewhere = tool.options.queue is Queue.TURNS and callable(tool.options.approval)
+        is_built_in = tool.options.queue is Queue.TURNS
+        elsewhere = is_built_in and callable(tool.options.approval)
         arguments = await asyncio.to_thread(call.prepare, report) if elsewhere else call.prepare(report)
         if arguments is not None:
             with cancelled_on_stop(claim):
-                value = await tool.invoke(claim, arguments)
+                value = await (
+                    tool.invoke(claim, arguments)
+                    if is_built_in
+                    else django.isolated(tool.invoke(claim, arguments))
+                )
             call.finish(value)
     return call.verdict
 
@@ -93,13 +100,18 @@ class _Call:
         # The pool's own ways of stopping code (a signal, gevent's timeout) are not the tool's errors.
         is_the_tools = isinstance(error, Exception | asyncio.CancelledError | SystemExit | KeyboardInterrupt)
         if error and is_the_tools:
-            self.verdict = verdict_for(error)
+            self._fail(error)
         if self._progress:
             self._progress.finish()
         if type(self.verdict) is Failed:
             self._span.fail(self.verdict.label)
         self._tracing.__exit__(None, None, None)
         return is_the_tools
+
+    def _fail(self, error: BaseException) -> None:
+        self.verdict = verdict_for(error)
+        if not (_is_for_claude(error) or self._claim.stopped):
+            telemetry.log_failure(f"The tool '{self._tool.name}'", error)
 
     def prepare(self, report: Reporter) -> Arguments | None:
         """The arguments to invoke the tool with, or None if the verdict is already in."""
@@ -134,7 +146,7 @@ class _Call:
             try:
                 self.verdict = Returned(*results.encode(value))
             except _GeneratorFailed as failed:
-                self.verdict = verdict_for(failed.args[0])
+                self._fail(failed.args[0])
             except Exception as error:
                 text = f"The tool did run, but its result cannot be sent: {_message(error)}."
                 self.verdict = Failed(text, "UnusableResult", traceback=_traceback(error))
@@ -157,9 +169,13 @@ def invalid(tool: Tool, error: InvalidArguments) -> str:
     )
 
 
+def _is_for_claude(error: BaseException) -> bool:
+    return isinstance(error, ToolError | ReportedError) or is_a(error, "anthropic.lib.tools", "ToolError")
+
+
 def verdict_for(error: BaseException) -> Failed:
     kind, message = repair(type(error).__name__), _message(error)
-    if isinstance(error, ToolError | ReportedError):
+    if _is_for_claude(error):
         text, retry = message.strip() or "The tool failed.", isinstance(error, ReportedError)
         return Failed(text, kind, traceback=_traceback(error), retry=retry)
     return Failed(f"{kind}: {message}" if message else kind, kind, traceback=_traceback(error), retry=True)
@@ -167,10 +183,10 @@ def verdict_for(error: BaseException) -> Failed:
 
 def _message(error: BaseException) -> str:
     try:
-        return repair(shorten(str(error), _MAX_ERROR))
+        return repair(mask(shorten(str(error), _MAX_ERROR)))
     except Exception:
         return "(its message cannot be printed)"
 
 
 def _traceback(error: BaseException) -> str:
-    return repair(shorten("".join(traceback.format_exception(error)), _MAX_ERROR))
+    return repair(mask(shorten("".join(traceback.format_exception(error)), _MAX_ERROR)))

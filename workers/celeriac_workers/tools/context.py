@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+from pydantic_core import to_json
 
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.tools.progress import Progress
@@ -50,9 +51,11 @@ class Context:
         """Sleep in a sync tool, but wake as soon as `cancelled` is true. Returns `cancelled`."""
         return self._claim.wait_stopped(timeout)
 
-    def progress(self, message: str) -> None:
-        """Tell watchers how far the call has come. Claude does not see it."""
-        self._progress.report(str(message))
+    def progress(self, message: object) -> None:
+        """Tell watchers how far the call has come, in text or as JSON. Claude does not see it."""
+        self._progress.report(
+            message if isinstance(message, str) else to_json(message, fallback=str).decode()
+        )
 
     def defer(self, timeout: float | timedelta | None = None) -> Any:
         """Return this to give up the slot. The call waits for `run.complete(call_id, value)`."""

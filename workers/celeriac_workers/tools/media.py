@@ -1,12 +1,14 @@
-"""Images and PDFs, made acceptable to the API before they can enter a history."""
+"""Images, PDFs and other content blocks, made acceptable to the API before they can enter a history."""
 
 import base64
 import io
 import math
-from dataclasses import dataclass
+import re
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic_core import core_schema
 
 # Past 20 images in a request the API's limit drops to 2,000 px, even for those already in history.
 MAX_SIDE = 2000
@@ -16,16 +18,32 @@ MAX_PDF_BYTES = 7_000_000
 MAX_PDF_PAGES = 100
 _PAGES_PER_IMAGE = 5
 _SIGNATURES = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"%PDF-")
+_OTHER_IMAGES = re.compile(rb"RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif", re.DOTALL)
+_PLACEHOLDERS = re.compile(r"(\[\w+: attachment \d+\]\n?)+")
+ALONE = ("search_result", "tool_reference")
+"""The blocks that cannot share a `tool_result` with others."""
 
 
-@dataclass(frozen=True)
+class Unreadable(ValueError):
+    pass
+
+
 class File:
-    """An image or a PDF for Claude to look at, as bytes or a path. Use it in a result or a prompt."""
+    """An image, a PDF or a text file for Claude to read, as bytes or a path. Use it in a result or a
+    prompt."""
 
-    source: bytes | str | PathLike[str]
+    def __init__(self, source: bytes | str | PathLike[str]) -> None:
+        self.source, self.name = source, None if isinstance(source, bytes) else Path(source).name
+
+    def __repr__(self) -> str:
+        return f"File({self.name or '...'})"
 
     def read(self) -> bytes:
         return self.source if isinstance(self.source, bytes) else Path(self.source).read_bytes()
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
+        return core_schema.is_instance_schema(cls)
 
 
 class Attachment(NamedTuple):
@@ -35,7 +53,30 @@ class Attachment(NamedTuple):
 
 
 def looks_like_media(data: bytes) -> bool:
-    return data.startswith(_SIGNATURES) or (data.startswith(b"RIFF") and data[8:12] == b"WEBP")
+    return data.startswith(_SIGNATURES) or bool(_OTHER_IMAGES.match(data))
+
+
+def is_block(value: Any) -> bool:
+    """One of the API's content blocks, other than text."""
+    match value:
+        case {
+            "type": "image" | "document",
+            "source": {"type": "base64" | "text" | "content" | "url" | "file"},
+        }:
+            return set(value) <= {"type", "source", "title", "context", "citations", "cache_control"}
+        case {"type": "search_result", "source": str(), "title": str(), "content": [{"type": "text"}, *_]}:
+            return set(value) <= {"type", "source", "title", "content", "citations", "cache_control"}
+        case {"type": "tool_reference", "tool_name": str()}:
+            return set(value) <= {"type", "tool_name", "cache_control"}
+    return False
+
+
+def placeholder(block: dict[str, Any], number: int) -> str:
+    return f"[{block['type']}: attachment {number}]"
+
+
+def is_only_placeholders(text: str) -> bool:
+    return bool(_PLACEHOLDERS.fullmatch(text))
 
 
 def embedded_bytes(block: Any) -> bytes | None:
@@ -46,12 +87,37 @@ def embedded_bytes(block: Any) -> bytes | None:
     return None
 
 
-def prepare(data: bytes) -> Attachment | str:
-    """A block that the API will take, or the text of a PDF that is too large to be one."""
+def text_document(data: bytes, name: str | None) -> Attachment:
     try:
-        return _prepare_pdf(data) if data.startswith(b"%PDF-") else _prepare_image(data)
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ValueError(
+            f"Claude cannot read {name or 'that file'}. A File is a PDF, an image (PNG, JPEG, GIF, "
+            "WebP, BMP, TIFF) "
+            "or text in UTF-8, so save it as one of those"
+        )
+    source = {"type": "text", "media_type": "text/plain", "data": text if text.strip() else "(empty)"}
+    return Attachment({"type": "document", "source": source} | ({"title": name} if name else {}), 0)
+
+
+def prepare(data: bytes, given: dict[str, Any] | None = None) -> Attachment | str:
+    """A block that the API will take, or the text of a PDF that is too large to be one. `given` is the
+    block that the data came in."""
+    try:
+        prepared = _prepare_pdf(data) if data.startswith(b"%PDF-") else _prepare_image(data)
+    except _TooLarge:
+        raise
     except Exception as error:
-        raise ValueError(f"it holds an image or a PDF that cannot be read ({error})") from error
+        raise Unreadable(f"an image or a PDF that cannot be read ({type(error).__name__})") from error
+    if isinstance(prepared, Attachment) and given and given["type"] == prepared.block["type"]:
+        return Attachment(given | prepared.block, prepared.weight)
+    return prepared
+
+
+class _TooLarge(ValueError):
+    pass
 
 
 def _block(kind: str, media_type: str, data: bytes) -> dict[str, Any]:
@@ -62,11 +128,16 @@ def _block(kind: str, media_type: str, data: bytes) -> dict[str, Any]:
 def _prepare_image(data: bytes) -> Attachment:
     from PIL import Image, ImageOps
 
-    image: Image.Image = Image.open(io.BytesIO(data))
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError:
+        raise _TooLarge(f"an image is over {MAX_PIXELS // 10**6} million px; scale it down") from None
     size = image.size
     image.draft(None, (MAX_SIDE, MAX_SIDE))  # A large JPEG is decoded at a fraction of its size.
     if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"{size[0]} by {size[1]} px is over {MAX_PIXELS // 10**6} million; scale it down")
+        raise _TooLarge(
+            f"an image of {size[0]} by {size[1]} px is over {MAX_PIXELS // 10**6} million; scale it down"
+        )
     image.load()
     kind = image.format or ""
     if kind not in ("PNG", "JPEG", "GIF", "WEBP") or max(size) > MAX_SIDE or len(data) > MAX_IMAGE_BYTES:
@@ -97,3 +168,9 @@ def _prepare_pdf(data: bytes) -> Attachment | str:
         return Attachment(_block("document", "application/pdf", data), math.ceil(pages / _PAGES_PER_IMAGE))
     text = "\n\n".join(page.extract_text() for page in reader.pages)
     return f"[A PDF of {pages} pages that cannot be attached. Its text follows.]\n{text}"
+
+
+def count_pages(pdf: bytes) -> int:
+    from pypdf import PdfReader
+
+    return len(PdfReader(io.BytesIO(pdf)).pages)

@@ -3,7 +3,7 @@
 import enum
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -32,9 +32,15 @@ class ToolOptions(TypedDict, total=False):
     rate: float | str | None
     per: str | None
     key: str | Callable[..., object] | None
+    strict: bool
+    defer_loading: bool
+    input_examples: Sequence[Mapping[str, Any]]
+    allowed_callers: Sequence[str]
+    type: str
 
 
 _Positive = Annotated[float, pydantic.Field(gt=0, le=1e9)]
+_Caller = Annotated[str, pydantic.Field(pattern=r"^(direct|code_execution_\d{8})$")]
 _PERIODS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _PERIODS |= {"d": 86400, "day": 86400}
 
@@ -56,6 +62,11 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True, defer_build=True)
     """Starts, per so many milliseconds."""
     per: str | None = None
     key: str | Callable[..., object] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+    input_examples: list[dict[str, Any]] = []
+    allowed_callers: Annotated[list[_Caller], pydantic.Field(min_length=1)] | None = None
+    type: str | None = None
 
     @pydantic.field_validator("timeout", mode="before")
     @classmethod
@@ -75,6 +86,14 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True, defer_build=True)
         return whole, math.ceil(_PERIODS[found[2] or "s"] * 1000 * whole / count)
 
 
+def client_side_name(kind: object) -> str | None:
+    """What Claude calls one of Anthropic's tools whose code is ours to bring."""
+    family, _, version = str(kind).rpartition("_")
+    if family == "text_editor":
+        return "str_replace_editor" if version < "20250429" else "str_replace_based_edit_tool"
+    return family if family in ("bash", "memory", "computer") and version.isdecimal() else None
+
+
 def check_name(kind: str, name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise DefinitionError(
@@ -85,6 +104,18 @@ def check_name(kind: str, name: object) -> str:
 
 def check_options(given: dict[str, Any]) -> Options:
     name = check_name("a tool", given.get("name"))
+    if (kind := given.get("type")) and name != client_side_name(kind):
+        wanted = client_side_name(kind)
+        problem = (
+            f"Claude knows it as '{wanted}'. Remove name="
+            if wanted
+            else "Use a bash, text_editor, memory or computer type"
+        )
+        raise DefinitionError(f"Tool '{name}' cannot have type={kind!r}. {problem}.")
+    if kind and given.get("description"):
+        raise DefinitionError(
+            f"Tool '{name}': Claude knows a tool of type={kind!r} already. Remove description=."
+        )
     try:
         options = Options(**given)
     except pydantic.ValidationError as error:

@@ -1,26 +1,22 @@
 """From whatever a tool returns to strict JSON and attachments, with no digits lost."""
 
 import base64
-import dataclasses
-import enum
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from fractions import Fraction
-from pathlib import PurePath
+from types import GeneratorType
 from typing import Any
 
 import msgspec
-import pydantic
-import pydantic_core
 
 from celeriac_workers.text import repair
-from celeriac_workers.tools import media
+from celeriac_workers.tools import media, values
 
 MAX_RESULT_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 100
 MAX_VALUES = 5_000_000
 _LONGEST_INTEGER = 10**4000  # Python refuses to read much longer ones back.
+_LONGEST_DOCUMENT = 50_000
 _TOO_LARGE = f"it is over the limit of {MAX_RESULT_BYTES >> 20} MB; return less, or a path to it"
 
 
@@ -40,7 +36,7 @@ def _join_content_blocks(value: Any, walk: "_Walk") -> Any:
     def is_text(block: Any) -> bool:
         return isinstance(block, dict) and block.keys() == {"type", "text"} and block["type"] == "text"
 
-    if type(value) is list and value and all(is_text(b) or media.embedded_bytes(b) for b in value):
+    if type(value) is list and value and all(is_text(b) or media.is_block(b) for b in value):
         return "\n".join(str(b["text"] if is_text(b) else walk.plain(b, 0)) for b in value)
     return value
 
@@ -48,9 +44,8 @@ def _join_content_blocks(value: Any, walk: "_Walk") -> Any:
 class _Walk:
     def __init__(self) -> None:
         self.attachments: list[media.Attachment] = []
-        self._size = self._values = self._attached = (
-            0  # So that an endless or exponential value is refused early.
-        )
+        # Counted, so that an endless or exponential value is refused early.
+        self._size = self._values = self._attached = 0
 
     def plain(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -76,10 +71,11 @@ class _Walk:
             raise ValueError(f"it refers to itself, or nests more than {MAX_DEPTH} levels deep")
         if kind is list or kind is tuple:
             return [self.plain(item, depth + 1) for item in value]
-        if kind is not dict and isinstance(value, Iterator):
+        if kind is dict:
+            is_block = "type" in value and media.is_block(value)
+            return self._block(value, depth + 1) if is_block else self._object(value, depth + 1)
+        if kind is GeneratorType:
             return self._items(value, depth + 1)
-        if kind is dict and "source" not in value:
-            return self._object(value, depth + 1)
         return self._other(value, depth + 1)
 
     def _items(self, items: Iterator[Any], depth: int) -> msgspec.Raw:
@@ -102,16 +98,41 @@ class _Walk:
         return plain
 
     def _other(self, value: Any, depth: int) -> Any:
-        if isinstance(value, Mapping):
-            data = media.embedded_bytes(value)
-            return self._object(value, depth) if data is None else self._attach(data)
         if isinstance(value, media.File):
-            return self._attach(value.read())
+            data = value.read()
+            if media.looks_like_media(data):
+                return self._attach(data)
+            document = media.text_document(data, value.name)
+            is_short = len(data) <= _LONGEST_DOCUMENT  # A longer one can be cut, paged and searched as text.
+            return self._add(document) if is_short else self.plain(document.block["source"]["data"], depth)
         if isinstance(value, bytes | bytearray | memoryview):
             return self._bytes(bytes(value), depth)
-        if any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__):
+        if values.is_a(value, "PIL.Image", "Image"):
             return self._attach(media.as_bytes(value.convert("RGBA"), "PNG"))
-        return self.plain(_simpler(value), depth)
+        simpler = values.simpler(
+            value, lambda inner: msgspec.json.decode(msgspec.json.encode(self.plain(inner, depth)))
+        )
+        return self.plain(simpler, depth)
+
+    def _block(self, block: dict[str, Any], depth: int) -> Any:
+        about = {key: item for key, item in block.items() if key != "cache_control" and item is not None}
+        if (data := media.embedded_bytes(block)) is not None:
+            return self._attach(data, about)
+        plain = msgspec.json.decode(
+            msgspec.json.encode({key: self._part(item, depth) for key, item in about.items()})
+        )
+        is_remote = isinstance(plain.get("source"), dict) and plain["source"]["type"] in ("url", "file")
+        return self._add(media.Attachment(plain, int(is_remote)))
+
+    def _part(self, value: Any, depth: int) -> Any:
+        """Of a block, in which further blocks stay where they are."""
+        if isinstance(value, dict):
+            return {key: self._part(item, depth + 1) for key, item in value.items()}
+        return (
+            [self._part(item, depth + 1) for item in value]
+            if isinstance(value, list)
+            else self.plain(value, depth)
+        )
 
     def _bytes(self, data: bytes, depth: int) -> Any:
         if media.looks_like_media(data):
@@ -121,43 +142,16 @@ class _Walk:
         except UnicodeDecodeError:
             return self.plain({"base64": base64.b64encode(data).decode()}, depth)
 
-    def _attach(self, data: bytes) -> str:
-        prepared = media.prepare(data)
-        if isinstance(prepared, str):
-            return repair(prepared)
-        self.attachments.append(prepared)
-        self._attached += len(prepared.block["source"]["data"])
+    def _attach(self, data: bytes, given: dict[str, Any] | None = None) -> str:
+        try:
+            prepared = media.prepare(data, given)
+        except media.Unreadable as error:
+            return f"[Left out: {error}.]"
+        return repair(prepared) if isinstance(prepared, str) else self._add(prepared)
+
+    def _add(self, attachment: media.Attachment) -> str:
+        self.attachments.append(attachment)
+        self._attached += len(msgspec.json.encode(attachment.block))
         if self._attached > MAX_RESULT_BYTES:
             raise ValueError(_TOO_LARGE)
-        return f"[{prepared.block['type']}: attachment {len(self.attachments)}]"
-
-
-def _simpler(value: Any) -> Any:
-    """One step towards JSON's own types."""
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, PurePath | Fraction):
-        return str(value)
-    if isinstance(value, pydantic.BaseModel):
-        return value.model_dump()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return value._asdict()
-    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # A data frame iterates over its names only.
-        return value.to_dict("records") if hasattr(value, "iloc") else value.to_dicts()
-    if hasattr(value, "tolist"):  # NumPy. Times and long doubles would lose their unit or their digits.
-        inexact = getattr(getattr(value, "dtype", None), "char", "") in ("M", "m", "g", "G")
-        return (value.astype(str) if inexact else value).tolist()
-    if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # Database rows.
-        return {key: value[key] for key in value.keys()}  # noqa: SIM118
-    if hasattr(value, "__len__") and hasattr(value, "__iter__"):
-        return iter(value)
-    if isinstance(value, float):
-        return float(value)
-    try:
-        return pydantic_core.to_jsonable_python(value)
-    except pydantic_core.PydanticSerializationError:
-        raise ValueError(f"a {type(value).__name__} has no JSON form; return plain data") from None
+        return media.placeholder(attachment.block, len(self.attachments))

@@ -7,16 +7,18 @@ import json
 import types
 import typing
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
-import docstring_parser
 import pydantic
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from celeriac_workers.errors import DefinitionError
+from celeriac_workers.tools import docstrings
 from celeriac_workers.tools.context import Context
 
 Schema = dict[str, Any]
+Extra = Literal["allow", "forbid"]
 
 
 class InvalidArguments(ValueError):
@@ -27,6 +29,8 @@ class Parameters(Protocol):
     schema: Schema
     context: list[str]
     """The parameters that take a `Context`."""
+    names: list[str]
+    """The others, as `validate` gives them."""
 
     def validate(self, arguments: bytes) -> dict[str, Any]: ...
 
@@ -37,25 +41,25 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 class FunctionParameters:
-    def __init__(self, function: Callable[..., Any], tool: str) -> None:
+    def __init__(self, function: Callable[..., Any], tool: str, takes_any: bool = False) -> None:
+        """`takes_any`: Claude knows the schema already, so the function may have `**arguments`."""
         self.context: list[str] = []
-        described = {
-            p.arg_name: p.description
-            for p in docstring_parser.parse(unwrap_partial(function)[0].__doc__ or "").params
-        }
+        described = docstrings.parameters(unwrap_partial(function)[0])
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
-        for name, hint, default in _parameters(function, tool):
+        for name, hint, default in _parameters(function, tool, takes_any):
             if hint is Context or Context in typing.get_args(hint):
                 self.context.append(name)
                 continue
             # Neutral field names, since a parameter may well be called `json`, `schema` or `_id`.
             field = f"field{len(fields)}"
-            about = {"description": described[name]} if described.get(name) else {}
             self._names[field] = name
-            fields[field] = (Annotated[hint, pydantic.Field(alias=name, **about)], default)  # type: ignore[call-overload]
+            fields[field] = _field(name, hint, default, described.get(name))
+        self.names = list(self._names.values())
+        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        extra: Extra = "allow" if inspect.Parameter.VAR_KEYWORD in kinds else "forbid"
         try:
-            self._model, self.schema = _build(tool, fields)
+            self._model, self.schema = _build(tool, fields, extra)
         except pydantic.PydanticUserError as error:
             if error.code == "typed-dict-version":
                 raise DefinitionError(
@@ -71,11 +75,14 @@ class FunctionParameters:
         try:
             try:
                 model = self._model.model_validate_json(arguments)
-            except pydantic.ValidationError:
-                model = self._model.model_validate_json(json.dumps(decode_containers(self.schema, arguments)))
+            except pydantic.ValidationError as error:
+                refused = {str(problem["loc"][0]) for problem in error.errors() if problem["loc"]}
+                model = self._model.model_validate_json(json.dumps(forgive(self.schema, arguments, refused)))
         except pydantic.ValidationError as error:
             raise InvalidArguments(explain(error)) from None
-        return {self._names[field]: value for field, value in model.__dict__.items()}
+        return {self._names[field]: value for field, value in model.__dict__.items()} | (
+            model.model_extra or {}
+        )
 
 
 def unwrap_partial(function: Any) -> tuple[Any, dict[str, Any]]:
@@ -83,7 +90,25 @@ def unwrap_partial(function: Any) -> tuple[Any, dict[str, Any]]:
     return (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
 
 
-def _parameters(function: Any, tool: str) -> Iterator[tuple[str, Any, Any]]:
+def _field(name: str, hint: Any, default: Any, described: str | None) -> tuple[Any, Any]:
+    """What the function says itself, in `Annotated` or in a `Field` as the default, goes before ours."""
+    kind, *notes = typing.get_args(hint) if typing.get_origin(hint) is Annotated else [hint]
+    if isinstance(default, FieldInfo):
+        notes, default = [*notes, default], ...
+    given = [note for note in notes if isinstance(note, FieldInfo)]
+    texts = [note if isinstance(note, str) else getattr(note, "documentation", None) for note in notes]
+    ours: dict[str, Any] = {}
+    if not any(note.description for note in given) and (
+        text := next(filter(None, [*texts, described]), None)
+    ):
+        ours["description"] = text
+    if not any(note.alias or note.validation_alias for note in given):
+        ours["alias"] = name
+    annotated = Annotated[(kind, *notes, pydantic.Field(**ours))]  # type: ignore[valid-type]
+    return (annotated, pydantic.Field() if default is ... else default)
+
+
+def _parameters(function: Any, tool: str, takes_any: bool) -> Iterator[tuple[str, Any, Any]]:
     inner, bound = unwrap_partial(function)  # What a partial has bound stays bound, and hidden from Claude.
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     # Only their hints: the return type may well be imported for type checkers alone.
@@ -101,6 +126,13 @@ def _parameters(function: Any, tool: str) -> Iterator[tuple[str, Any, Any]]:
     if parameters and parameters[0].name in ("self", "cls"):
         raise DefinitionError(f"Tool '{tool}' is a method with no object. Use app.tool(instance.{tool}).")
     for p in parameters:
+        if p.name == "context" and p.annotation is p.empty:
+            raise DefinitionError(
+                f"Tool '{tool}': Claude would fill in its parameter `context`. Write `context: Context` for "
+                "Celeriac's, or give it the type that Claude should send."
+            )
+        if takes_any and p.kind is p.VAR_KEYWORD:
+            continue
         if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise DefinitionError(
                 f"Tool '{tool}': Claude passes arguments by name, so it cannot fill '{p}'. "
@@ -109,8 +141,10 @@ def _parameters(function: Any, tool: str) -> Iterator[tuple[str, Any, Any]]:
         yield p.name, hints.get(p.name, Any), ... if p.default is p.empty else p.default
 
 
-def _build(name: str, fields: dict[str, Any]) -> tuple[type[pydantic.BaseModel], Schema]:
-    config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+def _build(
+    name: str, fields: dict[str, Any], extra: Extra = "forbid"
+) -> tuple[type[pydantic.BaseModel], Schema]:
+    config = pydantic.ConfigDict(extra=extra, coerce_numbers_to_str=True)
     model = pydantic.create_model(name, __config__=config, **fields)
     schema = model.model_json_schema(schema_generator=_WithoutTitles)
     del schema["title"]
@@ -137,7 +171,7 @@ def explain(error: pydantic.ValidationError) -> str:
     return "; ".join(problems[:10]) + more
 
 
-def _alternatives(root: Schema, node: Any) -> Iterator[Schema]:
+def alternatives(root: Schema, node: Any) -> Iterator[Schema]:
     """The schemas that a value may match, with references and unions opened."""
     pending, seen = [node], set()
     while pending:
@@ -149,15 +183,25 @@ def _alternatives(root: Schema, node: Any) -> Iterator[Schema]:
             yield node
 
 
-def decode_containers(schema: Schema, arguments: bytes) -> dict[str, Any]:
-    """Models sometimes send a list or an object as a JSON string. Decode it where no string is wanted."""
+def forgive(schema: Schema, arguments: bytes, refused: set[str]) -> dict[str, Any]:
+    """Mend the usual slips in the arguments that were refused: null for one that is left out, and a list, an
+    object or a number as a JSON string."""
     given: dict[str, Any] = json.loads(arguments)
-    for name in given.keys() & schema["properties"]:
-        kinds = [node.get("type") for node in _alternatives(schema, schema["properties"][name])]
-        if isinstance(given[name], str) and "string" not in kinds and ("array" in kinds or "object" in kinds):
+    for name in refused & given.keys() & schema["properties"].keys():
+        kinds = {kind for node in alternatives(schema, schema["properties"][name]) for kind in _types(node)}
+        if given[name] is None and name not in schema.get("required", ()):
+            del given[name]
+        elif isinstance(given[name], str) and kinds and "string" not in kinds:
             with contextlib.suppress(ValueError, RecursionError):
                 given[name] = json.loads(given[name])
+        elif type(given[name]) in (int, float) and kinds <= {"string", "null"}:
+            given[name] = str(given[name])
     return given
+
+
+def _types(node: Schema) -> list[str]:
+    kinds = node.get("type", [])
+    return [kinds] if isinstance(kinds, str) else list(kinds)
 
 
 def showable(schema: Schema) -> list[str]:
@@ -171,12 +215,4 @@ def showable(schema: Schema) -> list[str]:
         )
 
     properties = schema.get("properties", {}).items()
-    return [name for name, node in properties if not any(map(may_hide_one, _alternatives(schema, node)))]
-
-
-def describe(function: Callable[..., Any]) -> str:
-    parsed = docstring_parser.parse(function.__doc__ or "")
-    returns = (
-        f"Returns: {parsed.returns.description}" if parsed.returns and parsed.returns.description else None
-    )
-    return "\n\n".join(filter(None, [parsed.short_description, parsed.long_description, returns]))
+    return [name for name, node in properties if not any(map(may_hide_one, alternatives(schema, node)))]

@@ -2,20 +2,23 @@
 
 import hashlib
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
+from pydantic_core import to_json
 
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Limit, Member
 from celeriac_workers.errors import DefinitionError
-from celeriac_workers.tools.options import Options, Queue, check_options
-from celeriac_workers.tools.schema import FunctionParameters, Parameters, describe, unwrap_partial
+from celeriac_workers.tools.docstrings import describe
+from celeriac_workers.tools.options import Options, Queue, check_options, client_side_name
+from celeriac_workers.tools.schema import FunctionParameters, InvalidArguments, Parameters, unwrap_partial
 
 Arguments = dict[str, Any]
 _ALL_ARGUMENTS = ("arguments", "args", "a", "kwargs", "kw", "params", "_")
+
+_CLIENT_SIDE_ARGUMENTS = ("command", "path", "action")
 
 
 class Rules(msgspec.Struct, omit_defaults=True):
@@ -28,6 +31,9 @@ class Rules(msgspec.Struct, omit_defaults=True):
     per: str | None = None
     """The key of `context=` that tells one limit from another."""
     has_key: bool = False
+    direct: bool = True
+    from_code: bool = False
+    """Who may call it: Claude, and Claude's programs in the API's code execution tool."""
 
 
 class Tool:
@@ -37,13 +43,30 @@ class Tool:
         self.function, self.options, self.parameters = function, options, parameters
         self.name = options.name
         self.is_async = inspect.iscoroutinefunction(function)
-        self.definition: dict[str, Any] = {"name": self.name, "input_schema": parameters.schema}
+        self.definition = self._define()
         """As the Messages API takes it."""
-        if options.description:
-            self.definition["description"] = options.description
         approval = options.approval
         self.needs_approval = self._reader("approval", approval) if callable(approval) else lambda _: approval
         self._key = self._reader("key", options.key) if options.key else None
+
+    def _define(self) -> dict[str, Any]:
+        options, examples = self.options, []
+        for example in map(to_json, options.input_examples):
+            try:
+                self.parameters.validate(example)
+            except InvalidArguments as error:
+                raise DefinitionError(
+                    f"Tool '{self.name}': one of its input_examples does not fit ({error})."
+                ) from None
+            examples.append(msgspec.json.decode(example))
+        fields = options.model_dump(
+            include={"name", "type", "description", "strict", "defer_loading", "allowed_callers"}
+        )
+        fields |= {
+            "input_schema": None if options.type else self.parameters.schema,
+            "input_examples": examples,
+        }
+        return {name: value for name, value in fields.items() if value}
 
     @classmethod
     def from_function(cls, function: Any, given: dict[str, Any]) -> Self:
@@ -53,19 +76,21 @@ class Tool:
                 "options are keywords, as in @app.tool(name='search')."
             )
         inner = unwrap_partial(function)[0]
-        options = check_options(
-            {"name": getattr(inner, "__name__", None), "description": describe(inner)} | given
-        )
+        options = check_options(defaults_for(inner, given) | given)
         if inspect.isasyncgenfunction(function):
             raise DefinitionError(f"Tool '{options.name}' is an async generator. Return a list instead.")
-        return cls(function, options, FunctionParameters(function, options.name))
+        return cls(function, options, FunctionParameters(function, options.name, bool(options.type)))
 
     @classmethod
     def from_beta_tool(cls, beta_tool: Any, given: dict[str, Any]) -> "Tool":
-        tool = cls.from_function(beta_tool.func, {"name": beta_tool.name} | given)
+        """A `@beta_tool`, or one of the SDK's classes for the memory tool and its like."""
         # Cache markers are placed by the request, which may hold only four.
-        theirs = {k: v for k, v in beta_tool.to_dict().items() if k not in ("name", "cache_control")}
-        tool.definition = tool.definition | theirs | {k: given[k] for k in given.keys() & {"description"}}
+        theirs = {key: value for key, value in beta_tool.to_dict().items() if key != "cache_control"}
+        options = {key: theirs.pop(key) for key in theirs.keys() & Options.model_fields}
+        tool = cls.from_function(
+            getattr(beta_tool, "func", None) or _calling(beta_tool.call), options | given
+        )
+        tool.definition |= theirs
         return tool
 
     def invoke(self, claim: Claim[Any], arguments: Arguments) -> Any:
@@ -89,7 +114,9 @@ class Tool:
             if options.concurrency or rate
             else (),
         )
-        return Rules(member, options.queue is Queue.TURNS, options.per, bool(options.key))
+        callers = options.allowed_callers or ["direct"]
+        with_turns, from_code = options.queue is Queue.TURNS, callers != ["direct"]
+        return Rules(member, with_turns, options.per, bool(options.key), "direct" in callers, from_code)
 
     def key_for(self, arguments: bytes) -> str | None:
         key = self._key(self.parameters.validate(arguments)) if self._key else None
@@ -97,10 +124,12 @@ class Tool:
 
     def _reader(self, option: str, source: str | Callable[..., object]) -> Callable[[Arguments], object]:
         """`source` names an argument, takes some of them by name, or takes them all as one dict."""
-        known = list(self.parameters.schema.get("properties", ()))
+        known = self.parameters.names
+        if self.options.type:  # Claude knows its arguments, and the function need not name them.
+            known = [*known, *_CLIENT_SIDE_ARGUMENTS]
         if isinstance(source, str):
             if source in known:
-                return operator.itemgetter(source)
+                return lambda arguments: arguments.get(source)
         elif not inspect.iscoroutinefunction(source):
             taken = inspect.signature(source).parameters.values()
             named = [p.name for p in taken if p.name in known]
@@ -116,6 +145,20 @@ class Tool:
             f"Tool '{self.name}': {option}={source!r} does not fit its parameters ({', '.join(known)}). "
             "Use a plain function that takes some of them by name, or all of them as the dict `arguments`."
         )
+
+
+def defaults_for(function: Any, given: dict[str, Any]) -> dict[str, Any]:
+    name = getattr(function, "__name__", None)
+    if given.get("type"):
+        return {"name": client_side_name(given["type"]) or name}
+    return {"name": name, "description": describe(function)}
+
+
+def _calling(method: Callable[[Arguments], Any]) -> Callable[..., Any]:
+    async def call_async(**arguments: Any) -> Any:
+        return await method(arguments)
+
+    return call_async if inspect.iscoroutinefunction(method) else lambda **arguments: method(arguments)
 
 
 def key_limit(key: str) -> Limit:

@@ -32,6 +32,13 @@ class Toolbox:
         self._origins.append((origin, tool))
         return tool
 
+    def replace(self, new: Tool, origin: object) -> Tool:
+        """In place, so that agents which have the tool get the new code too."""
+        tool = self.tools[new.name]
+        tool.__class__, tool.__dict__ = type(new), new.__dict__
+        self._origins.append((origin, tool))
+        return tool
+
     def check_free(self, name: str) -> None:
         if name in self.tools or name in self._reserved:
             owner = "another tool" if name in self.tools else "a built-in tool"

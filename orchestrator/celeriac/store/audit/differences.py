@@ -21,7 +21,7 @@ _NEEDS_PERSON = 4e15  # As in indexes.lua.
 _NOT_YET = 9e15  # As in limits.lua.
 _ASKING = ("approval", "lost", "agent_asks", "agent_runs_and_asks")
 _BUSY = ("running", "agent_runs_and_asks")
-_LINE_KEEPERS = {"limit": "limits", "budget": "budget", "cache": "warming"}
+_LINE_KEEPERS = {"limit": "limits", "budget": "budget", "cache": "warming", "account": "accounts"}
 _OF_JOBS = (
     engine_keys.sent,
     engine_keys.line,

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from celeriac.claude.request import Memo
+from celeriac.claude.context import Memo
 from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun, RunFacts
 from celeriac.store.spec import Spec, digest_of
 from celeriac_workers.engine.schema import Limit, Member

@@ -1,6 +1,7 @@
 -- Letting a paused or failed run go on, with its paused sub-agents. An imported run is brought to
 -- life by the same walk over its calls.
 
+local accounts = require('accounts')
 local budget = require('budget')
 local cancel = require('cancel')
 local chores = require('chores')
@@ -23,6 +24,7 @@ local function resume_run(run)
   if round then
     round.memo.pauses, round.memo.corrections, round.resumed = nil, nil, 0
     chores.add('resume', run.id)
+    accounts.lift(rounds.body(round))
   end
   status.reopen(run)
 end

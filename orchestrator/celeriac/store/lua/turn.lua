@@ -1,6 +1,7 @@
 -- A turn: whether it may start, what it is told, and its writes. Each write carries the turn's
 -- claim, so a worker that was replaced changes nothing.
 
+local accounts = require('accounts')
 local budget = require('budget')
 local claims = require('claims')
 local clock = require('clock')
@@ -23,11 +24,7 @@ local function is_first_of_sub_agent(run)
 end
 
 function turn.admit(run, job)
-  local cooldown = keys.meta():doc('cooldown')
   if run.paused then return jobs.move(job, 'idle') end
-  if cooldown and cooldown.ends > clock.now then
-    return jobs.postpone(job, cooldown.ends - clock.now + math.random(1000), 'the API is limiting this fleet')
-  end
   if is_first_of_sub_agent(run) and not warming.admit(run, job) then return end
   return budget.reserve(run, job)
 end
@@ -37,6 +34,7 @@ function turn.brief(run, job, grant, blobs)
   local memo = round.memo
   grant.config, grant.turn, grant.memo, grant.waited = run.config, run.turn, memo, job.sent - job.created
   grant.created, grant.log_length = run.created, keys.log(run.id):length()
+  accounts.brief(run, grant)
   if (memo.context_bytes or 0) <= SMALL_CONTEXT then blobs.log = keys.log(run.id):range(memo.context_at) end
   if not memo.hold_inbox then blobs.inbox = keys.inbox(run.id):range(0) end
   if not round.ungathered then return end
@@ -51,7 +49,8 @@ end
 function turn.moved(run, job)
   if job.serial and job.state ~= 'done' then events.emit(run, {type = 'discarded'}) end
   job.serial, job.reported = nil, nil
-  if (job.state == 'idle' or job.why == 'budget') and is_first_of_sub_agent(run) then warming.leave(run) end
+  local stands_back = job.state == 'idle' or job.why == 'budget' or job.why == 'api'
+  if stands_back and is_first_of_sub_agent(run) then warming.leave(run) end
 end
 
 -- An op that `settles` ends its claim, whether or not that still stands.
@@ -67,7 +66,8 @@ end
 -- `usage` is the attempt's total so far, and `serial` counts its reports, so a report that arrives
 -- twice counts once.
 local function record(run, job, report)
-  if report.serial <= (job.serial or 0) then return end
+  job.request_id = report.request_id or job.request_id
+  if report.serial <= (job.serial or 0) or not (report.text or next(report.usage)) then return end
   budget.spend(run, job, report.usage, job.reported or {})
   job.serial, job.reported = report.serial, report.usage
   if report.text then events.emit(run, {type = 'text', text = report.text}) end
@@ -93,6 +93,11 @@ turn.configure = claimed(function(run, _, args)
   run.config.model, run.config.params = args.model, args.params
 end)
 
+-- The API has refused something in the conversation, and the memo says how to go on without it.
+turn.revise = claimed(function(_, job, args)
+  jobs.round(job).memo = args.memo
+end)
+
 -- Store the reply. With a `plan`, that seals the round which the turn's chord has opened.
 turn.commit = claimed(function(run, job, args)
   record(run, job, args.report)
@@ -111,7 +116,8 @@ turn.commit = claimed(function(run, job, args)
     keys.data(round.id):set('plan', args.plan)
     round.ungathered = true
   end
-  if not args.answer or keys.inbox(run.id):length() > 0 then return rounds.arm(round) end
+  if not (args.answer or args.failure) or keys.inbox(run.id):length() > 0 then return rounds.arm(round) end
+  if args.failure then return status.finish(run, 'failed', args.failure) end
   keys.data(round.id):set('answer', args.answer)
   status.finish(run, 'done')
 end, true)
@@ -123,11 +129,6 @@ turn.stop = claimed(function(run, job, args)
   jobs.move(job, 'idle')
   if args.status == 'paused' then status.pause(run, args.reason) else status.finish(run, 'failed', args.reason) end
 end, true)
-
-function turn.cool_down(args)
-  local cooldown = keys.meta():doc('cooldown') or keys.meta():put('cooldown', {ends = 0})
-  cooldown.ends = math.max(cooldown.ends, clock.now + args.delay * 1000)
-end
 
 turn.progress = claimed(function(run, job, args)
   if job.progress == args.message then return end

@@ -1,0 +1,40 @@
+"""The keywords of `app.agent`, for editors and type checkers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from celeriac.store.budgets import Budget
+
+System = str | Sequence[Mapping[str, Any]]
+_Object = Mapping[str, Any] | None
+
+
+class AgentOptions(TypedDict, total=False):
+    tools: Sequence[Any]
+    system: System | None
+    model: str
+    budget: Budget | None
+    description: str
+    notify: Any
+    results_bytes: int
+
+    # The Messages API's own parameters.
+    max_tokens: int
+    tool_choice: _Object
+    thinking: _Object
+    output_config: _Object
+    cache_control: _Object
+    container: str | _Object
+    metadata: _Object
+    stop_sequences: Sequence[str] | None
+    service_tier: Literal["auto", "standard_only"] | None
+    speed: Literal["standard", "fast"] | None
+    inference_geo: str | None
+    diagnostics: _Object
+    context_management: _Object
+    mcp_servers: Sequence[Mapping[str, Any]] | None
+    fallbacks: Literal["default"] | Sequence[Mapping[str, Any]] | None
+    billing_policy: _Object
+    server_timeout_minutes: int | None
+    betas: Sequence[str]
+    extra_body: Mapping[str, Any]

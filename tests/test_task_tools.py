@@ -1,0 +1,32 @@
+"""A Celery task as a tool behaves as on a stock worker: the same tasks are run both ways and compared."""
+
+from celeriac.testing import batch, call
+from support import tasks
+from support.fleet import PATIENCE, until
+
+
+def test_a_task_sees_the_same_as_a_tool_on_a_worker_and_in_the_fixture(own, celeriac_harness, monkeypatch):
+    def seen(where):
+        return {
+            way: [entry.partition(" ")[2] for entry in own.ledger if entry.startswith(f"{where}/{way} ")]
+            for way in tasks.WAYS
+        }
+
+    def script(where):
+        return [
+            batch(*(call("act", way=way, tag=f"{where}/{way}") for way in [*tasks.WAYS, "replaces"])),
+            "Done.",
+        ]
+
+    own.serve(tasks).worker("-P", "prefork", "-c", "4", stock=True)
+    for way in tasks.WAYS:
+        own.shop.act.delay(way=way, tag=f"stock/{way}")
+    on_a_worker = own.finish(own.start(*script("worker"))).outputs
+    until(lambda: sum(entry.startswith("stock") and "postrun" in entry for entry in own.ledger) == 13)
+    monkeypatch.setenv("LEDGER", str(own.folder))
+    harness = celeriac_harness(own.app, script("fixture"))
+    own.shop.clerk.start("Go.").result(PATIENCE)
+    assert seen("worker") == seen("stock") == seen("fixture")
+    assert on_a_worker == harness.claude.requests[-1].outputs
+    assert on_a_worker[:7] == ["plain", "KeyError: 'no'", *tasks.WAYS[2:6], "OSError: away"]
+    assert "cannot replace itself" in on_a_worker[-1] and "replacement runs" not in str(own.ledger)

@@ -134,7 +134,8 @@ def _check_tools(body: dict[str, Any]) -> None:
         [tool["name"] for tool in tools if "name" in tool],
         [tool.get("type", "") for tool in tools],
     )
-    runs_code = any(kind.startswith("code_execution") for kind in kinds)
+    callers = [caller for tool in tools for caller in tool.get("allowed_callers", ())]
+    runs_code = any(kind.startswith("code_execution") for kind in (*kinds, *callers))
     _require(len(set(names)) == len(names), "tools: Tool names must be unique.")
     _require(sum(bool(tool.get("strict")) for tool in tools) <= 20, "tools: too many strict tools")
     _require(not tools or not all(tool.get("defer_loading") for tool in tools), "tools: all are deferred")

@@ -1,3 +1,6 @@
+import contextlib
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -49,3 +52,43 @@ def pytest_runtest_makereport(item, call):
         for fleet in (value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Fleet)):
             report.sections += [(worker.name, worker.log[-3000:]) for worker in fleet.workers[-3:]]
     return report
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not installed")
+    quiet = "gpu quic background-networking component-update sync".split()
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=[f"--disable-{name}" for name in quiet]
+        )
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page as someone who confirms what they are asked. No script may fail, or reach another host."""
+    problems = []
+    with contextlib.ExitStack() as stack:
+
+        def visit(url, user="ann", **options):
+            login = {"username": user, "password": "pw"}
+            page = stack.enter_context(browser.new_context(http_credentials=login, **options)).new_page()
+            page.on("pageerror", lambda error: problems.append(error))
+            page.on(
+                "request",
+                lambda r: r.url.startswith(("http://127.0.0.1", "data:", "chrome")) or problems.append(r),
+            )
+            page.confirms, page.asked = True, []
+            page.on(
+                "dialog",
+                lambda d: (page.asked.append(d.message), d.accept() if page.confirms else d.dismiss()),
+            )
+            page.goto(url)
+            return page
+
+        yield visit
+    assert problems == []

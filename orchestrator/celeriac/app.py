@@ -23,6 +23,7 @@ from celeriac.options import AgentOptions
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
 from celeriac.store.budgets import Budget
+from celeriac.store.listing import Filter
 from celeriac.store.records import read_status
 from celeriac.store.run_store import RunStore, read_export
 from celeriac.store.schema import RunDoc
@@ -220,7 +221,7 @@ class Celeriac:
     ) -> list[Run[Any]]:
         """Those that need a person first, then the newest."""
         records, _ = engine_loop.wait(
-            self.store.runs.listing(agent, status and read_status(status), offset, limit)
+            self.store.listing.page(Filter(agent, read_status(status) if status else None), offset, limit)
         )
         return [self._handle(record) for record in records]
 

@@ -21,7 +21,7 @@ def make_delegate(agent: Any, options: dict[str, Any]) -> Tool:
             prompt: The whole task. The sub-agent sees nothing else of this conversation.
         """
         await agent.start_for(context._claim, prompt)
-        return Settled()
+        return Settled("RETRY", "waiting: agent")
 
     refuse(options, queue="It runs where turns do. Give its own tools a queue")
     # Starting it is safe to repeat. What it then does is guarded by its own tools' options.

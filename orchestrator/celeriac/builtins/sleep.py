@@ -11,6 +11,7 @@ from celeriac_workers.engine.verdicts import Wait
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.tool import Tool
 
+WAKING = "The wait is over."
 _TEN_YEARS = 10 * 366 * 86400
 
 
@@ -28,7 +29,7 @@ def sleep(
     if (seconds is None) == (until is None):
         raise ToolError("Give either `seconds` or `until`.")
     delay = max(until.timestamp() - time.time(), 0) if until else seconds
-    return Wait("sleep", delay, Fallback('"The wait is over."'))
+    return Wait("sleep", delay, Fallback(f'"{WAKING}"'))
 
 
 def make_sleep(options: dict[str, Any]) -> Tool:

@@ -60,6 +60,11 @@ def print_run(page: Page) -> None:
         _print_calls(turn.calls)
     if page.unanswered:
         say(f"\n> {page.unanswered}", "bold")
+    if len(page.turns) < run.turn:
+        say(
+            f"\nTurns {page.turns[0].number} to {page.turns[-1].number} of {run.turn}. --turn shows others.",
+            "dim",
+        )
     _print_timeline(page.timeline)
 
 

@@ -29,13 +29,14 @@ def runs(
 ) -> None:
     """List runs: those that need a person, then the newest."""
     from celeriac.cli.display import print_table
+    from celeriac.store.listing import Filter
     from celeriac.store.records import read_status
     from celeriac.views.format import cost, duration
     from celeriac_workers.loops import engine_loop
 
     with target.opened() as app:
         records, total = engine_loop.wait(
-            app.store.runs.listing(agent, status and read_status(status), offset, limit)
+            app.store.listing.page(Filter(agent, read_status(status) if status else None), offset, limit)
         )
     if as_json:
         return _print_json([record.info() for record in records])

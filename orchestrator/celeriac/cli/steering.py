@@ -106,25 +106,29 @@ def complete(
 @click.command()
 @_run
 @_call
+@_by
 @targeted
-def cancel(target: Target, run_id: str, call_id: str | None) -> None:
+def cancel(target: Target, run_id: str, call_id: str | None, by: str | None) -> None:
     """Cancel a run with its sub-agents, or one call."""
+    from celeriac.store.approvals import local_user
+
     with _changing(target, run_id) as run:
-        run.cancel(call_id)
+        run.cancel(call_id, by=by or local_user())
 
 
 @click.command()
 @_run
-@click.option("--usd", type=float, help="A new budget in dollars, for the whole run.")
-@click.option("--tokens", type=float, help="A new budget in tokens.")
-@click.option("--turns", type=float, help="A new budget in turns.")
+@click.option("--usd", help="A new budget in dollars, for the whole run.")
+@click.option("--tokens", help="A new budget in tokens, such as 80M.")
+@click.option("--turns", help="A new budget in turns.")
 @targeted
-def resume(target: Target, run_id: str, **limits: float | None) -> None:
+def resume(target: Target, run_id: str, **typed: str | None) -> None:
     """Continue a paused or failed run."""
-    from celeriac.store.budgets import Budget
+    from celeriac.views.typed import budget_to_resume
+    from celeriac_workers.loops import engine_loop
 
     with _changing(target, run_id) as run:
-        run.resume(Budget(**limits))
+        run.resume(engine_loop.wait(budget_to_resume(target.app.store, run.id, typed)))
 
 
 @click.command()

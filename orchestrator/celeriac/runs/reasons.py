@@ -93,6 +93,8 @@ async def why_waiting(
             )
         if job.why == "sleep" and job.due:
             return f"asleep until {moment(job.due):%Y-%m-%d %H:%M:%S} UTC"
+        if job.why == "agent" and job.counted:
+            return "a sub-agent waits" if job.counted == "agent_waits" else "a sub-agent needs a person"
         if job.why == "key":
             return f"its key is held by {holders.get(job.line or '', 'another call')}"
         return job.note if job.why == "timer" else _REASONS.get(job.why or "")

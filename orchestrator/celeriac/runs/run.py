@@ -120,12 +120,12 @@ class Run(Generic[Output]):
         """Claude reads it at the next turn. A run that has ended goes on."""
         engine_loop.wait(self._store.runs.send(self.id, inputs.to_blocks(text)))
 
-    def cancel(self, id: str | None = None) -> None:
+    def cancel(self, id: str | None = None, *, by: str | None = None) -> None:
         """Cancel the run and its sub-agents or, given its id, one call."""
         if id is None:
-            engine_loop.wait(self._store.runs.cancel(self.id))
+            engine_loop.wait(self._store.runs.cancel(self.id, by))
         else:
-            self._decide(id, "cancelled", None)
+            self._decide(id, "cancelled", by)
 
     def resume(self, budget: Budget | None = None) -> None:
         """Continue a paused or failed run. Limits given in `budget` replace the run's."""

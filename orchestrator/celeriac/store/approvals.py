@@ -2,6 +2,7 @@
 
 import asyncio
 import getpass
+import math
 from typing import Literal
 
 from celeriac.errors import Conflict, NotFound
@@ -10,30 +11,52 @@ from celeriac.store.calls import Calls
 from celeriac.store.link import Link
 from celeriac.store.records import Call
 from celeriac.store.runs import Runs
-from celeriac.store.schema import JobDoc, new_id
+from celeriac.store.schema import JobDoc, RunDoc, new_id
 from celeriac_workers.engine import pieces
 from celeriac_workers.engine.op import Refused
 from celeriac_workers.text import repair
 
 DecisionKind = Literal["approved", "denied", "completed", "cancelled"]
 FOR_A_PERSON = ("approval", "deferred", "lost")
+_RUNS_AT_ONCE = 200
 
 
 class Approvals:
     def __init__(self, link: Link, runs: Runs, calls: Calls) -> None:
         self._link, self._runs, self._calls = link, runs, calls
 
-    async def pending(
-        self, run_id: str, reasons: tuple[str, ...] = FOR_A_PERSON, jobs: list[JobDoc] | None = None
-    ) -> list[Call]:
-        """Here and in sub-agents. `jobs` are the run's newest calls, if the caller has them."""
-        if jobs is None:
-            jobs = (await self._calls.whole_round((await self._runs.get(run_id)).round)).calls
-        own = await self._calls.describe(run_id, [job for job in jobs if job.why in reasons])
-        below = await asyncio.gather(
-            *(self.pending(job.child, reasons) for job in jobs if job.child and job.why == "agent")
-        )
-        return own + [call for calls in below for call in calls]
+    async def pending(self, run_id: str, reasons: tuple[str, ...] = FOR_A_PERSON) -> list[Call]:
+        """Here and in sub-agents."""
+        found = await self.waiting(await self._runs.get(run_id), reasons)
+        described = await asyncio.gather(*(self._calls.describe(run.id, jobs) for run, jobs in found))
+        return [call for calls in described for call in calls]
+
+    async def waiting(
+        self,
+        run: RunDoc,
+        reasons: tuple[str, ...],
+        jobs: list[JobDoc] | None = None,
+        enough: float = math.inf,
+    ) -> list[tuple[RunDoc, list[JobDoc]]]:
+        """Each run with its calls. `jobs` are the first one's newest calls, if the caller has them."""
+        found: list[tuple[RunDoc, list[JobDoc]]] = []
+        level, below = [(run, (await self._calls.whole_round(run.round)).calls if jobs is None else jobs)], []
+        while level:
+            for owner, calls in level:
+                found += [(owner, own)] if (own := [job for job in calls if job.why in reasons]) else []
+                enough -= len(own)
+                below += [
+                    job.child
+                    for job in calls
+                    if job.child and job.why == "agent" and (job.counted or reasons == ("sleep",))
+                ]
+            children, below = (
+                await self._runs.many(below[:_RUNS_AT_ONCE] if enough > 0 else []),
+                below[_RUNS_AT_ONCE:],
+            )
+            rounds = await self._calls.whole_rounds([child.round for child in children])
+            level = [(child, whole.calls) for child, whole in zip(children, rounds, strict=True)]
+        return found
 
     async def decide(
         self,
@@ -53,7 +76,7 @@ class Approvals:
             call=call,
             question=int(question) if question.isdecimal() else 0 if question else None,
             decision=decision,
-            by=repair(by or _local_user()),
+            by=repair(by or local_user()),
             reason=repair(reason) if reason else None,
             output=output,
             media=media,
@@ -65,10 +88,13 @@ class Approvals:
                 raise NotFound(
                     f"Run {run_id} has no call {call_id!r}. pending() lists those that wait."
                 ) from None
-            raise Conflict(f"Call {call_id} cannot be {decision}: its state is '{refusal.detail}'.") from None
+            state = (
+                f"it was {refusal.detail}" if " by " in refusal.detail else f"its state is '{refusal.detail}'"
+            )
+            raise Conflict(f"Call {call_id} cannot be {decision}: {state}.") from None
 
 
-def _local_user() -> str:
+def local_user() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user often has no name.

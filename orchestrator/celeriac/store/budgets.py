@@ -6,7 +6,7 @@ from celeriac import inputs
 from celeriac.errors import Conflict, InvalidInput
 from celeriac.store import ops
 from celeriac.store.link import Link
-from celeriac.store.schema import new_id
+from celeriac.store.schema import request_id
 from celeriac_workers.engine.op import Refused
 
 
@@ -34,11 +34,11 @@ class Budgets:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    async def resume(self, run_id: str, budget: Budget | None) -> None:
+    async def resume(self, run_id: str, budget: Budget | None, once: str | None = None) -> None:
         inputs.expect(InvalidInput, budget=(budget, Budget | None))
         try:
             await self._link.change(
-                ops.resume(id=run_id, request=new_id(), budget=budget.limits() if budget else {})
+                ops.resume(id=run_id, request=request_id(once), budget=budget.limits() if budget else {})
             )
         except Refused as refusal:
             if refusal.why == "ended":

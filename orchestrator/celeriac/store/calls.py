@@ -83,6 +83,13 @@ class Calls:
         doc = field.isdecimal() and await self._link.value("HGET", engine_keys.round(round_id), field)
         return adopt_jobs(round_id, [doc])[0] if doc else None
 
+    async def jobs(self, ids: list[str]) -> dict[str, JobDoc]:
+        """Those that exist."""
+        places = [place for place in map(place_of, ids) if place[1].isdecimal() or place[1] == "body"]
+        docs = await self._link.values([("HGET", engine_keys.round(at), field) for at, field in places])
+        found = (adopt_jobs(at, [doc])[0] for (at, _), doc in zip(places, docs, strict=True) if doc)
+        return {job.id: job for job in found}
+
     async def plan(self, round_id: str) -> bytes:
         return await self._link.value("HGET", engine_keys.data(round_id), "plan")
 

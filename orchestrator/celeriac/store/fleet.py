@@ -1,5 +1,6 @@
 """Workers, queues and counters."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import msgspec
@@ -24,6 +25,8 @@ class QueueLoad(NamedTuple):
     depth: int
     """Jobs that wait for a free slot, whether their message is out or not."""
     oldest_seconds: float
+    unsent: int
+    """Those of them behind their round's window, which the broker does not know of."""
 
 
 class Fleet:
@@ -59,7 +62,7 @@ class Fleet:
         behind = await self._link.values(
             [("ZCARD", engine_keys.line(f"window:{r.decode()}:{queue}")) for r in rounds]
         )
-        return QueueLoad(int(count) + sum(map(int, behind)), age)
+        return QueueLoad(int(count) + sum(map(int, behind)), age, sum(map(int, behind)))
 
     async def holders(self, line: str) -> list[str]:
         """The first few jobs that hold the limit whose line this is."""
@@ -70,6 +73,31 @@ class Fleet:
         claimed = [held.decode().partition(" ")[0] for held in await self._link.values(claims) if held]
         return [holder for holder in found if ":" not in holder] + claimed
 
-    async def counters(self) -> dict[str, float]:
-        pairs = await self._link.names("HGETALL", keys.metrics())
-        return dict(zip(pairs[::2], map(float, pairs[1::2]), strict=True))
+    async def counters(self) -> "Counters":
+        found = await self._link.snapshot(
+            *(("HGETALL", key) for key in (keys.metrics(), *(keys.hour(str(hour)) for hour in range(24))))
+        )
+        counters = Counters(Counter(), {}, self._link.now // 3_600_000)
+        for pairs in found:
+            counts = {
+                name.decode(): float(amount) for name, amount in zip(pairs[::2], pairs[1::2], strict=True)
+            }
+            hour = int(counts.pop("hour", 0))
+            named = {
+                (name, part, label): amount
+                for field, amount in counts.items()
+                for name, part, label in [field.split("|", 2)]
+            }
+            counters.totals.update(named)
+            if hour > counters.this_hour - 24:
+                counters.by_hour[hour] = named
+        return counters
+
+
+class Counters(NamedTuple):
+    """By metric, part and label."""
+
+    totals: Counter[tuple[str, str, str]]
+    by_hour: dict[int, dict[tuple[str, str, str], float]]
+    """The last day's, by hours since 1970."""
+    this_hour: int

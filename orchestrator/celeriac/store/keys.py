@@ -32,6 +32,8 @@ ended = Key("ended", "sorted")
 warming = Key("warming", "hash")
 """Digest -> the sub-agent that is filling the prompt cache, or until when it is filled."""
 metrics = Key("metrics", "hash")
+hour = Key("hour", "hash")
+"""By the hour of the day. See `metrics.lua`."""
 models = Key("models", "hash")
 """Model -> what refusals have shown of it, by endpoint, and until when its accounts may be limited."""
 accounts = Key("accounts", "hash")

@@ -52,7 +52,7 @@ def send(*, id: str, request: str, text: str, share: float, blocks: bytes) -> No
 
 
 @op("cancel.request")
-def cancel(*, id: str, request: str) -> None: ...
+def cancel(*, id: str, request: str, by: str | None) -> None: ...
 
 
 @op("resume.request")

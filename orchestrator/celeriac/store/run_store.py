@@ -16,6 +16,7 @@ from celeriac.store.format1 import exports as format1_exports
 from celeriac.store.format1.migration import Migration
 from celeriac.store.imports import Imports
 from celeriac.store.link import Link
+from celeriac.store.listing import Listing
 from celeriac.store.runs import Runs, Start
 from celeriac.store.turns import Turns
 from celeriac_workers.celery.connections import Connections
@@ -39,6 +40,7 @@ class RunStore:
         self.approvals, self.budgets = Approvals(link, self.runs, self.calls), Budgets(link)
         self.exports, self.imports = Exports(link, self.runs, self.calls), Imports(link)
         self.accounts, self.audit = Accounts(link), Audit(link)
+        self.listing = Listing(link, self.runs)
         self.patient: RunStore = self if impatient else RunStore(connections, self)
 
     @property

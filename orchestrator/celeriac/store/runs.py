@@ -15,9 +15,10 @@ from celeriac.store import keys, ops
 from celeriac.store.link import Link
 from celeriac.store.ops import NewRun as NewRun
 from celeriac.store.records import Status
-from celeriac.store.schema import RunDoc, new_id, read_run
+from celeriac.store.schema import RunDoc, new_id, read_run, request_id
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.op import Refused
+from celeriac_workers.text import repair
 from celeriac_workers.tools.call import ToolError
 
 _EVENTS_AT_ONCE = 2000
@@ -100,16 +101,6 @@ class Runs:
                 found[-1].id = run_id
         return found
 
-    async def listing(
-        self, agent: str | None, status: str | None, offset: int, limit: int
-    ) -> tuple[list[RunDoc], int]:
-        """A page of runs, and how many there are in all."""
-        index = keys.index(f"{agent or '*'}:{status or '*'}")
-        total = int(await self._link.value("ZCARD", index))
-        end = min(offset + limit, total)
-        pages = [("ZREVRANGE", index, at, min(at + 1000, end) - 1) for at in range(offset, end, 1000)]
-        return await self.many([found.decode() for found in await self._link.values(pages)]), total
-
     async def count_by_status(self) -> dict[Status, int]:
         counts = await self._link.values([("ZCARD", keys.index(f"*:{status}")) for status in Status])
         return dict(zip(Status, map(int, counts), strict=True))
@@ -137,11 +128,9 @@ class Runs:
     async def inbox(self, run_id: str) -> list[bytes]:
         return await self._link.values([("LRANGE", keys.inbox(run_id), 0, -1)])
 
-    async def events(self, run_id: str, after: int) -> list[events.Event]:
+    async def events(self, run_id: str, after: int, count: int = _EVENTS_AT_ONCE) -> list[events.Event]:
         """The next few."""
-        stored = await self._link.values(
-            [("LRANGE", keys.events(run_id), after, after + _EVENTS_AT_ONCE - 1)]
-        )
+        stored = await self._link.values([("LRANGE", keys.events(run_id), after, after + count - 1)])
         return [events.read(position, event) for position, event in enumerate(stored, after + 1)]
 
     async def count_events(self, run_id: str) -> int:
@@ -156,11 +145,11 @@ class Runs:
         with self._link.connections.channels.listening(channel, lambda _: notice.set()):
             yield notice
 
-    async def send(self, run_id: str, blocks: list[dict[str, Any]]) -> None:
+    async def send(self, run_id: str, blocks: list[dict[str, Any]], once: str | None = None) -> None:
         text, share = inputs.text_of(blocks), inputs.share_of_limit(blocks)
         try:
             await self._link.change(
-                ops.send(id=run_id, request=new_id(), text=text, share=share, blocks=dump(blocks))
+                ops.send(id=run_id, request=request_id(once), text=text, share=share, blocks=dump(blocks))
             )
         except Refused:
             raise InvalidInput(
@@ -168,8 +157,8 @@ class Runs:
                 "Send it after the next turn."
             ) from None
 
-    async def cancel(self, run_id: str) -> None:
-        await self._link.change(ops.cancel(id=run_id, request=new_id()))
+    async def cancel(self, run_id: str, by: str | None = None, once: str | None = None) -> None:
+        await self._link.change(ops.cancel(id=run_id, request=request_id(once), by=by and repair(by)))
 
     async def prune(self, age: float, status: Status | None) -> int:
         if status is not None and not status.has_ended:

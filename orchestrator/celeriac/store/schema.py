@@ -1,6 +1,7 @@
 """The documents of runs, and what runs add to the engine's: the one list of their fields."""
 
 import os
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from celeriac.claude.context import Memo
 from celeriac.store.records import Decision, RunInfo, Usage
 from celeriac_workers.engine.schema import Job, Round
+from celeriac_workers.tools.tool import digest
 
 
 class RunConfig(Struct, omit_defaults=True, kw_only=True, frozen=True):
@@ -52,6 +54,8 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     unread: float = 0
     """The size of its inbox, as a share of what a prompt may hold."""
     notices: int = 0
+    notice: Literal["due", "sent"] | None = None
+    """That a call asks for a decision. None again after each decision."""
     dearest: dict[str, float] | None = None
     """The most that one turn has cost, here or below."""
     has_line: bool = False
@@ -110,6 +114,11 @@ class JobDoc(Job, omit_defaults=True, kw_only=True):
 
 def new_id() -> str:
     return os.urandom(8).hex()
+
+
+def request_id(once: str | None) -> str:
+    """Of a request that steers a run. Two with the same `once` act once."""
+    return new_id() if once is None else digest(once)
 
 
 read_job = msgspec.json.Decoder(JobDoc).decode

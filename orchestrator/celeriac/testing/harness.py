@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celeriac.app import Celeriac
+from celeriac.builtins.sleep import WAKING
 from celeriac.runs.run import Run
 from celeriac.store.records import Call
 from celeriac.testing.script import Script
@@ -50,7 +51,7 @@ class Harness(contextlib.ExitStack):
             lambda: engine_loop.wait(self.app.store.approvals.pending(run.id, ("sleep",))), "a sleep"
         )
         for call in asleep:
-            run.complete(call.id, "The wait is over.", by="test")
+            run.complete(call.id, WAKING, by="test")
 
     def kill_worker(self, when: Callable[[], object] = lambda: True) -> None:
         """Wait for `when`, kill the worker with SIGKILL, and start another."""

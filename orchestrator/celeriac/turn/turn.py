@@ -40,7 +40,7 @@ async def take_turn(setup: Setup, claude: Claude, store: RunStore, claim: TurnCl
         try:
             with cancelled_on_stop(claim):
                 if not await turn.exchange.may_begin():
-                    return Settled()
+                    return Settled("RETRY", "waiting: the API's limit")
                 step = await turn.ask()
             if isinstance(step, Compact):
                 return await turn.commit(step.memo, [step.message])
@@ -121,7 +121,7 @@ class _Turn(contextlib.ExitStack):
             log_length=self.exchange.request.context.end,
             **outcome,
         )
-        return Settled()
+        return Settled("FAILURE", "RunFailed") if outcome.get("failure") else Settled()
 
     def _send(self, members: Iterable[tuple[Member, bytes]], early: bool = False) -> str:
         """Open the next round with these calls. Unless they are `early`, they go out once the reply is
@@ -155,4 +155,4 @@ class _Turn(contextlib.ExitStack):
             )
         telemetry.log.warning("Run %s is %s. `celeriac show` gives the reason.", run_id, step.status)
         await self._store.turns.stop(self._claim, step.status, repair(shorten(step.reason, 2000)))
-        return Settled()
+        return Settled("FAILURE", f"Run{step.status.title()}")

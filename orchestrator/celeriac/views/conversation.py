@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from celeriac import events
 from celeriac.runs import reasons
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import JobDoc, RunDoc
@@ -19,9 +18,14 @@ class Turn:
     number: int
     asked: str
     """What a person wrote before it."""
-    said: str
+    blocks: list[dict[str, Any]]
+    """Claude's reply."""
     job: JobDoc
     calls: list[JobDoc]
+
+    @property
+    def said(self) -> str:
+        return _text(self.blocks)
 
 
 @dataclass
@@ -40,7 +44,7 @@ class Page:
 async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     """The turns up to `last`, or the newest."""
     run = (await reasons.state(store, run_id)).run
-    last = run.turn if last is None else max(min(last, run.turn), 0)
+    last = run.turn if last is None else min(max(last, 1), run.turn)
     first = max(last - TURNS_PER_PAGE, 0)
     rounds = await store.calls.whole_rounds(await store.calls.round_ids(run_id, first, last + 1))
     newest, start = last == run.turn, rounds[0][0].reply_at
@@ -48,17 +52,17 @@ async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     inbox = await store.runs.inbox(run_id)
     log = [msgspec.json.decode(message) for message in stored]
 
-    def text(role: str, begin: int, end: int) -> str:
-        return _text(
-            [block for m in log[begin - start : end - start] if m["role"] == role for block in m["content"]]
-        )
+    def blocks(role: str, begin: int, end: int) -> list[dict[str, Any]]:
+        return [
+            block for m in log[begin - start : end - start] if m["role"] == role for block in m["content"]
+        ]
 
     ends = [record.reply_at for record, _, _ in rounds[1:]] + [start + len(log)]
     turns = [
         Turn(
             first + at,
-            text("user", rounds[at - 1][0].reply_at, record.reply_at),
-            text("assistant", record.reply_at, ends[at]),
+            _text(blocks("user", rounds[at - 1][0].reply_at, record.reply_at)),
+            blocks("assistant", record.reply_at, ends[at]),
             rounds[at - 1][2],
             calls,
         )
@@ -66,7 +70,7 @@ async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
         if at
     ]
     unread = [
-        text("user", rounds[-1][0].reply_at, ends[-1]),
+        _text(blocks("user", rounds[-1][0].reply_at, ends[-1])),
         *(_text(msgspec.json.decode(sent)) for sent in inbox),
     ]
     jobs = [job for turn in turns for job in (turn.job, *turn.calls)] + [rounds[-1][2]] * newest
@@ -77,19 +81,21 @@ async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
 
 
 async def streaming_text(store: RunStore, run_id: str) -> str:
-    """The end of the reply that is being written."""
-    recent = await store.runs.events(run_id, max(await store.runs.count_events(run_id) - 1000, 0))
+    """The reply that is being written."""
     pieces: list[str] = []
-    for event in recent:
-        if isinstance(event, events.Text):
-            pieces.append(event.text)
-        elif isinstance(event, events.Reply | events.Discarded):
-            pieces.clear()
-    return "".join(pieces)
+    end = await store.runs.count_events(run_id)
+    for step in (50, 500, 2000, 2000, 2000):
+        first = max(end - step, 0)
+        for event in reversed(await store.runs.events(run_id, first, end - first) if end else []):
+            if event.type in ("reply", "discarded"):
+                return "".join(reversed(pieces))
+            pieces += [event.text] if event.type == "text" else []
+        end = first
+    return "…" * bool(end and pieces) + "".join(reversed(pieces))
 
 
 def _text(blocks: list[dict[str, Any]]) -> str:
-    silent = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+    silent = ("tool_use", "tool_result", "thinking", "redacted_thinking", "search_result")
     return "\n".join(
         block.get("text") or f"[{block['type']}]" for block in blocks if block["type"] not in silent
     )

@@ -1,7 +1,10 @@
 """Numbers and text as people read them."""
 
+import json
 import re
 from collections import Counter
+
+from pydantic_core import from_json
 
 from celeriac.store.records import Usage, moment
 from celeriac.store.schema import JobDoc
@@ -22,8 +25,12 @@ def duration(milliseconds: float) -> str:
     return f"{max(milliseconds, 0):.0f} ms"
 
 
+def dollars(usd: float) -> str:
+    return f"${usd:,.{4 if 0 < usd < 1 else 2}f}"
+
+
 def cost(usage: Usage) -> str:
-    return "unpriced" if usage.unpriced else f"${usage.usd:.{2 if usage.usd >= 1 else 4}f}"
+    return "unpriced" if usage.unpriced else dollars(usage.usd)
 
 
 def spent(usage: Usage) -> str:
@@ -54,3 +61,30 @@ def tally(calls: list[JobDoc]) -> str:
 
 def when(milliseconds: float) -> str:
     return f"{moment(milliseconds):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def amount(measure: str, figure: float) -> str:
+    """Of a budget."""
+    if figure >= 1e18:
+        return "no limit"
+    return dollars(figure) if measure == "usd" else f"{figure:,.0f} {measure}"
+
+
+def size(count: int) -> str:
+    return (
+        f"{count / 1e6:.1f} MB"
+        if count >= 1e6
+        else f"{count / 1e3:.0f} kB"
+        if count >= 1e3
+        else f"{count} bytes"
+    )
+
+
+def pretty(stored: bytes) -> str:
+    """Stored JSON, or its start. A string is shown as itself, and so is what is no JSON."""
+    text = stored.decode(errors="ignore")
+    try:
+        value = from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return printable(text)
+    return printable(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False))

@@ -9,6 +9,8 @@ from celeriac.store.schema import JobDoc
 from celeriac_workers.engine.schema import Kind
 
 _MOST_ROWS = 6
+_MOST_FAILURES = 200
+_KINDS = ("model", "tool", "failed")
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Bar:
 class Timeline:
     length: int
     lanes: dict[str, list[list[Bar]]]
-    """For each worker, rows of bars that do not overlap."""
+    """For each worker, rows of bars. A row holds one kind."""
 
 
 def timeline(jobs: Iterable[JobDoc], now: int) -> Timeline:
@@ -38,26 +40,35 @@ def timeline(jobs: Iterable[JobDoc], now: int) -> Timeline:
             spans.append((min(job.sent or job.started, job.started), job.started, end, job))
     origin = min((span[0] for span in spans), default=0)
     length = max((span[2] - origin for span in spans), default=0) or 1
-    lanes: dict[str, list[list[Bar]]] = defaultdict(list)
+    rows: dict[tuple[str, int], list[list[Bar]]] = defaultdict(list)
     for queued, start, end, job in sorted(spans, key=lambda span: span[1:3]):
+        has_failed = job.failure not in (None, "denied", "cancelled")
         bar = Bar(
-            "failed" if job.failure else "tool", job.name, queued - origin, start - origin, end - origin
+            "failed" if has_failed else "tool",
+            job.name,
+            queued - origin,
+            start - origin,
+            end - origin,
         )
         if job.kind is Kind.TURN:
             bar.kind, bar.label = "model", "Claude"
-        _place(lanes[job.worker or ""], bar, length / 100)
-    return Timeline(length, dict(sorted(lanes.items())))
+        _place(rows[job.worker or "", _KINDS.index(bar.kind)], bar, length / 100)
+    lanes: dict[str, list[list[Bar]]] = defaultdict(list)
+    for (worker, _), of_one_kind in sorted(rows.items()):
+        lanes[worker] += of_one_kind
+    return Timeline(length, dict(lanes))
 
 
 def _place(rows: list[list[Bar]], bar: Bar, smallest: float) -> None:
-    row = next((row for row in rows if row[-1].end <= bar.start), None)
-    if row is None and len(rows) < _MOST_ROWS:
+    """Among bars of its own kind, so that joining two never changes what either says."""
+    stands_alone = bar.kind == "failed" and sum(map(len, rows)) < _MOST_FAILURES
+    row = next((row for row in rows if row[-1].end + smallest * stands_alone <= bar.start), None)
+    if row is None and len(rows) < _MOST_ROWS * (1 + stands_alone):
         return rows.append([bar])
     row = row or min(rows, key=lambda row: row[-1].end)
     last = row[-1]
-    too_small = bar.end - last.start < smallest and (last.kind == "model") == (bar.kind == "model")
-    if last.end > bar.start or too_small:
+    if not stands_alone and (last.end > bar.start or bar.end - last.start < smallest):
         last.end, last.count = max(last.end, bar.end), last.count + 1
-        last.kind = "failed" if bar.kind == "failed" else last.kind
+        last.label = last.label if last.label == bar.label else "several tools"
     else:
         row.append(bar)

@@ -11,6 +11,7 @@ from tornado import web
 from celeriac.app import Celeriac
 from celeriac.errors import CeleriacError, Conflict, InvalidInput, NotFound
 from celeriac.views import format
+from celeriac.web import markdown
 from celeriac_workers.loops import engine_loop
 
 T = TypeVar("T")
@@ -69,6 +70,9 @@ class Page(BaseHandler):
         given = self.text(name)
         return int(given) if given.isdecimal() and len(given) < 10 else None
 
+    def listed_in(self, header: str) -> list[str]:
+        return str(self.request.headers.get(header, "")).split()
+
     async def fetch(self, work: Coroutine[Any, Any, T]) -> T:
         try:
             return await engine_loop.wait_async(work)
@@ -76,5 +80,19 @@ class Page(BaseHandler):
             status = {NotFound: 404, Conflict: 409, InvalidInput: 400}.get(type(error), 503)
             raise web.HTTPError(status, "%s", str(error)) from error
 
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        """Our script shows the text of an error beside the button."""
+        error = kwargs.get("exc_info", (None, None))[1]
+        if "X-Live" in self.request.headers and status_code != 401 and isinstance(error, web.HTTPError):
+            self.set_header("Content-Type", "text/plain; charset=utf-8")
+            self.finish(error.get_message() or self._reason)
+        else:
+            super().write_error(status_code, **kwargs)
+
     def get_template_namespace(self) -> dict[str, Any]:
-        return {**super().get_template_namespace(), "fmt": format, "read_only": self.read_only}
+        return {
+            **super().get_template_namespace(),
+            "fmt": format,
+            "markdown": markdown.render,
+            "read_only": self.read_only,
+        }

@@ -45,8 +45,7 @@ async def _gauges(store: RunStore) -> list[Metric]:
 
 async def _counters(store: RunStore) -> list[Metric]:
     counts: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    for field, amount in (await store.fleet.counters()).items():
-        name, part, label = field.split("|", 2)
+    for (name, part, label), amount in (await store.fleet.counters()).totals.items():
         counts[name][label][part] = amount
 
     latency = HistogramMetricFamily(

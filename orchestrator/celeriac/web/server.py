@@ -1,4 +1,5 @@
-"""Starting the real Flower with our pages in it. This file and `base.py` hold all use of its internals."""
+"""Starting the real Flower with our pages in it. Only this file, `base.py` and `flowers_pages.py` use its
+internals."""
 
 import atexit
 import contextlib
@@ -17,23 +18,33 @@ from tornado.web import StaticFileHandler, url
 
 from celeriac.app import Celeriac
 from celeriac.errors import ConfigError
-from celeriac.web import pages
+from celeriac.web import flowers_pages
 from celeriac.web.base import is_loopback
 from celeriac.web.metrics import RunMetrics
+from celeriac.web.pages.calls import CallAttachment, CallData
+from celeriac.web.pages.run import RunPage
+from celeriac.web.pages.runs import RunList
 from celeriac_workers.loops import engine_loop
 
 _HERE = Path(__file__).parent
-_FIRST_TAB = '<ul class="app-nav navbar-nav">'
+# In each of these templates of Flower's, what follows this mark is our file of that name in `flower/`.
+_ADDITIONS = {
+    "navbar.html": '<ul class="app-nav navbar-nav">',
+    "task.html": '<div class="detail-actions">',
+    "base.html": """<script src="{{ static_url('js/flower.js') }}"></script>""",
+}
 
 
 class _Templates(template.Loader):
-    """Ours, then Flower's, with one more tab in its navigation."""
+    """Ours, then Flower's, with our additions."""
 
     def _create_template(self, name: str) -> template.Template:
         ours = _HERE / "templates" / name
         text = (ours if ours.exists() else Path(self.root) / name).read_text(encoding="utf-8")
-        if name == "navbar.html":
-            text = text.replace(_FIRST_TAB, _FIRST_TAB + '{% include "tab.html" %}')
+        if mark := _ADDITIONS.get(name):
+            text = text.replace(
+                mark, mark + (_HERE / "templates" / "flower" / name).read_text(encoding="utf-8")
+            )
         return template.Template(text, name=name, loader=self)
 
 
@@ -54,13 +65,18 @@ def serve(app: Celeriac, flags: Sequence[str]) -> None:
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # It warns whenever no worker is up yet.
     engine_loop.wait(app.store.fleet.server())
 
+    for at, given in enumerate(urls.handlers):
+        rule = given if isinstance(given, url) else url(*given)
+        if page := flowers_pages.REPLACEMENTS.get(rule.target):
+            urls.handlers[at] = url(rule.regex, page, name=rule.name)
     urls.handlers[:0] = [
-        url(r"/runs", pages.RunList, name="runs"),
-        url(r"/run/(.+)", pages.RunPage, name="run"),
-        url(r"/call/([0-9a-f]+-\d+)/(in|out|traceback)", pages.CallData, name="call"),
+        url(r"/runs", RunList, name="runs"),
+        url(r"/run/(.+)", RunPage, name="run"),
+        url(r"/call/([0-9a-f]+-\d+)/(in|out|traceback)", CallData, name="call"),
+        url(r"/call/([0-9a-f]+-\d+)/attachment/(\d{1,6})", CallAttachment, name="attachment"),
         url(r"/celeriac/(.+)", StaticFileHandler, {"path": str(_HERE / "static")}, name="asset"),
     ]
-    templates = _Templates(urls.settings["template_path"])
+    templates = _Templates(urls.settings["template_path"], namespace={"run_of": flowers_pages.run_of})
     flower = Flower(
         capp=app.celery, options=options, celeriac=app, template_loader=templates, **urls.settings
     )

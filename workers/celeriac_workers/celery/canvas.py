@@ -15,7 +15,7 @@ from celery import Signature
 
 from celeriac_workers.celery.backend import RoundBackend
 from celeriac_workers.engine.claims import Claim
-from celeriac_workers.engine.schema import Due, DueJob, Kind, Member, job_id
+from celeriac_workers.engine.schema import Due, DueJob, Kind, Member, job_id, task_id
 
 NO_TIME_LIMIT = 30 * 24 * 3600
 """Celery has no way to lift a global limit for one message, so turns ask for a month."""
@@ -28,8 +28,8 @@ def task_name(app_name: str, kind: Kind) -> str:
     return f"celeriac.{app_name}.{'turn' if kind is Kind.TURN else 'call'}"
 
 
-def job_of(task_id: str) -> str:
-    return task_id.partition(".")[0]
+def job_of(task: str) -> str:
+    return task.partition(".")[0]
 
 
 class JobSignature(Signature):
@@ -134,8 +134,7 @@ class Canvas:
 
 def _options(due: Due, job: DueJob, name: str) -> dict[str, Any]:
     options: dict[str, Any] = {
-        # Workers discard an id that was once revoked, so each send has its own.
-        "task_id": name if job.sends == 1 else f"{name}.{job.sends}",
+        "task_id": task_id(name, job.number),
         "root_id": due.root,
         "parent_id": job.parent or None,
         "shadow": job.name,

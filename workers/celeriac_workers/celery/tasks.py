@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from celery import Task
+from celery.exceptions import Ignore, Retry
 
 from celeriac_workers import telemetry
 from celeriac_workers.celery import compat
@@ -15,7 +16,7 @@ from celeriac_workers.celery.connections import Connections
 from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind
-from celeriac_workers.engine.verdicts import Again, Failed, Lost, Verdict
+from celeriac_workers.engine.verdicts import Again, Lost, Verdict
 from celeriac_workers.guests import loops as guest_loops
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.call import verdict_for
@@ -95,7 +96,7 @@ class JobTask(Task):
     def backend(self) -> RoundBackend:
         return RoundBackend(self.app, serializer="json")
 
-    def run(self, job: str, name: str) -> Verdict | str:
+    def run(self, job: str, name: str) -> Verdict:
         """A call only returns or raises. Celery then takes its outcome to the backend's chord hook."""
         request = self.request
         # Our own pool has claimed the job already, and has run it too if it is a coroutine.
@@ -103,18 +104,23 @@ class JobTask(Task):
         if attempt is None:
             attempt = request.attempt = engine_loop.wait(self._claim(job, name, request.id))
         if attempt is None:
-            return "left to another worker"
+            raise Ignore  # The message was late or doubled, or this worker lacks the code.
         try:
             verdict = attempt.verdict or attempt.execute()
         except BaseException:  # The pool is stopping the task, which has no outcome.
             request.attempt = None
             attempt.report(Lost())
             raise
-        if attempt.claim.grant.kind is not Kind.CALL:  # It is no member of a chord.
+        state = verdict.state
+        # Only a call is a member of a chord, and one that is to go on has no outcome yet.
+        if attempt.claim.grant.kind is not Kind.CALL or state in ("RETRY", "IGNORED"):
             attempt.report(verdict)
-        if type(verdict) is Failed:
+            request.attempt = None
+        if state == "SUCCESS":
+            return verdict
+        if state == "FAILURE":
             raise CallFailed(verdict.label, verdict)
-        return verdict
+        raise Retry(verdict.label) if state == "RETRY" else Ignore()
 
     async def _claim(self, job: str, name: str, task_id: str) -> Attempt | None:
         connections = type(self).connections()

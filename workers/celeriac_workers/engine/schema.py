@@ -104,6 +104,10 @@ class Job(Member, omit_defaults=True, kw_only=True):
     parent: str | None = None
     """For a body, the task whose outcome completed the round."""
     sends: int = 0
+    same_task: int = 0
+    """How many of those kept the task's id, as a Celery retry does."""
+    keeps_task: bool = False
+    """The next one will."""
     attempt: int = 0
     failures: int = 0
     losses: int = 0
@@ -161,7 +165,8 @@ class DueJob(Struct, array_like=True, gc=False):
     kind: Kind
     index: int
     """-1 for the body."""
-    sends: int
+    number: int
+    """Of its task, from 1."""
     queue: str
     name: str
     parent: str
@@ -183,6 +188,11 @@ class Due(Struct, array_like=True):
 
 def job_id(round_id: str, index: int | None) -> str:
     return f"{round_id}-{job_field(index)}"
+
+
+def task_id(job: str, number: int) -> str:
+    """Workers discard an id that was once revoked, so a message that is sent anew has its own."""
+    return job if number <= 1 else f"{job}.{number}"
 
 
 def job_field(index: int | None) -> str:

@@ -8,8 +8,15 @@ from celeriac_workers.engine import ops, pieces
 from celeriac_workers.engine.op import Op
 from celeriac_workers.engine.schema import Fallback
 
+TaskState = Literal["SUCCESS", "FAILURE", "RETRY", "IGNORED"]
+
 
 class Verdict(Struct, frozen=True, gc=False):
+    @property
+    def state(self) -> TaskState:
+        """Of its Celery task. One that waits is RETRY, since it is not done and may run again."""
+        return _STATES.get(type(self), "RETRY")
+
     @property
     def label(self) -> str:
         """For logs and task events, so it holds nothing that a tool was given or produced."""
@@ -119,9 +126,19 @@ class Lost(Verdict, frozen=True, gc=False):
 class Settled(Verdict, frozen=True, gc=False):
     """The job ended its own claim, in the same step as its last write."""
 
+    ends_as: TaskState = "SUCCESS"
+    said: str = "ok"
+
+    @property
+    def state(self) -> TaskState:
+        return self.ends_as
+
     @property
     def label(self) -> str:
-        return "ok"
+        return self.said
 
     def op(self, token: str) -> None:
         return None
+
+
+_STATES: dict[type, TaskState] = {Returned: "SUCCESS", Failed: "FAILURE", Lost: "FAILURE", Cleared: "IGNORED"}

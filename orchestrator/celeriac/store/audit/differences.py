@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from celeriac.store import keys
 from celeriac.store.audit.stored import Doc, Stored
 from celeriac.store.figures import label_of, round_figures
+from celeriac.store.listing import NEEDS_PERSON
 from celeriac.store.records import Status
 from celeriac.store.schema import JobDoc, RoundDoc, RunDoc
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine.keys import Key
 from celeriac_workers.engine.ops import ANY, Cell
 
-_NEEDS_PERSON = 4e15  # As in indexes.lua.
 _NOT_YET = 9e15  # As in limits.lua.
-_ASKING = ("approval", "lost", "agent_asks", "agent_runs_and_asks")
+_ASKING = ("approval", "lost", "deferred", "agent_asks", "agent_runs_and_asks")
 _BUSY = ("running", "agent_runs_and_asks")
 _LINE_KEEPERS = {"limit": "limits", "budget": "budget", "cache": "warming", "account": "accounts"}
 _OF_JOBS = (
@@ -109,7 +109,7 @@ def _job_entries(stored: Stored, found: RoundDoc, job: JobDoc) -> Iterator[_Entr
 
 
 def _run_entries(run: RunDoc) -> Iterator[_Entry]:
-    rank = int(run.order) + _NEEDS_PERSON * run.asks
+    rank = int(run.order) + NEEDS_PERSON * run.asks
     for agent in ("*", run.agent):
         for status in ("*", run.status):
             yield _Entry(keys.index, f"{agent}:{status}", run.id, rank, exact=True)

@@ -47,7 +47,7 @@ function accounts.enter(args)
   if job and not (account and account.cools_until > now) then return true end
   claims.release(args.claim.token)
   if job then
-    job.account = args.account
+    job.account, job.keeps_task = args.account, true
     jobs.hold(job, 'api', 'account:' .. args.account, job.created)
     chores.add('accounts', args.account)
   end

@@ -76,6 +76,7 @@ approval.decide = runs.request(function(run, args)
   if not (job and job.index and belongs_to(job, run)) then return db.refuse('no_call') end
   local question = (job.why == 'approval' or job.why == 'lost') and job.question or nil
   if decisions[args.decision](job, args) then
+    for owner in runs.upwards(runs.of(job)) do owner.notice = owner.notice == 'due' and 'due' or nil end
     job.decisions = job.decisions or {}
     table.insert(job.decisions, {
       decision = args.decision, by = args.by, reason = args.reason, at = clock.now, question = question,

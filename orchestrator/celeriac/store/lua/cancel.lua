@@ -18,6 +18,6 @@ function cancel.run(run, reason)
   jobs.move(rounds.body(round), 'idle')
 end
 
-cancel.request = runs.request(function(run)
-  cancel.run(run, 'It was cancelled.')
+cancel.request = runs.request(function(run, args)
+  cancel.run(run, 'It was cancelled' .. (args.by and ' by ' .. args.by or '') .. '.')
 end)

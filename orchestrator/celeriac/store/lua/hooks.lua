@@ -58,6 +58,10 @@ local function announce_wait(run, job)
   for listener in runs.upwards(run) do
     events.emit(listener, event)
     if not FOR_A_PERSON[job.why] then return end
+    if listener.config.notify and not listener.notice and job.why ~= 'deferred' then
+      listener.notice = 'due'
+      status.touch(listener)
+    end
     event.sub_agent, event.sub_run = run.agent, run.id
   end
 end
@@ -78,7 +82,7 @@ local function call_moved(run, round, job, was)
       round.latest[job.name] = math.max(round.latest[job.name] or 0, job.index)
     end
     if job.started then
-      metrics.observe('tool_seconds', job.name, now - job.started)
+      metrics.observe('tool_seconds', job.name, (job.left or now) - job.started)
       metrics.count('calls', job.failure or 'ok', job.name, 1)
     end
   end

@@ -1,9 +1,22 @@
--- Counters for /metrics, named METRIC|PART|LABEL.
+-- Counters named METRIC|PART|LABEL. They are kept by the hour, in a ring of a day. An hour that is
+-- overwritten is first added to `metrics`, so the totals are that and the ring together.
 
+local clock = require('clock')
 local db = require('db')
 
 local metrics = ...
 local commands = {}
+
+local hour = math.floor(clock.now / 3600000)
+local key = db.prefix .. 'hour:' .. hour % 24
+if tonumber(redis.call('HGET', key, 'hour')) ~= hour then
+  local old = redis.call('HGETALL', key)
+  for i = 1, #old, 2 do
+    if old[i] ~= 'hour' then db.afterwards('HINCRBYFLOAT', db.prefix .. 'metrics', old[i], old[i + 1]) end
+  end
+  db.afterwards('DEL', key)
+  db.afterwards('HSET', key, 'hour', hour)
+end
 
 -- Each METRIC|PART|LABEL is written once a step, however often it is counted.
 function metrics.count(name, part, label, amount)
@@ -16,7 +29,7 @@ function metrics.count(name, part, label, amount)
   if command then
     command[4] = command[4] + amount
   else
-    by_part[part] = db.afterwards('HINCRBYFLOAT', db.prefix .. 'metrics', name .. '|' .. part .. '|' .. label, amount)
+    by_part[part] = db.afterwards('HINCRBYFLOAT', key, name .. '|' .. part .. '|' .. label, amount)
   end
 end
 

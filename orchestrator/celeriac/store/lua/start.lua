@@ -5,6 +5,7 @@ local db = require('db')
 local events = require('events')
 local indexes = require('indexes')
 local keys = require('keys')
+local metrics = require('metrics')
 local quarantine = require('quarantine')
 local rounds = require('rounds')
 local runs = require('runs')
@@ -42,6 +43,7 @@ function start.run(args)
   if taken and not runs.visible(args.id) then return db.refuse('busy') end
   if taken then return {agent = taken.agent}, {context = keys.run(taken.root or taken.id):get('context')} end
   start.create(args.id, args, {root = args.root_task, parent = args.parent_task})
+  metrics.count('runs', 'started', args.run.agent, 1)
   if args.context then keys.run(args.id):set('context', args.context) end
 end
 

@@ -6,6 +6,7 @@ local db = require('db')
 local events = require('events')
 local indexes = require('indexes')
 local keys = require('keys')
+local metrics = require('metrics')
 local notify = require('notify')
 local quarantine = require('quarantine')
 local rounds = require('rounds')
@@ -40,6 +41,9 @@ end
 
 function status.set(run, new, reason, asks)
   asks = asks or nil
+  local news = run.notice == 'due' or (run.status ~= new and new ~= 'running' and new ~= 'waiting')
+  run.notice = asks and run.notice and 'sent' or nil
+  if news and run.config.notify then notify.send(run, new) end
   if run.status == new and run.asks == asks and run.reason == reason then return end
   local was, asked, explains = run.status, run.asks, new == 'running' and reason and reason ~= run.reason
   indexes.leave_status(run)
@@ -48,8 +52,7 @@ function status.set(run, new, reason, asks)
   if asked ~= asks then indexes.rank(run) end
   if was ~= new or explains then events.emit(run, {type = 'status', status = new, reason = reason}) end
   if was ~= new then db.publish('status:' .. run.id, new) end
-  local stopped = was ~= new and (runs.has_ended(run) or new == 'paused')
-  if run.config.notify and (stopped or (asks and not asked)) then notify.send(run, new) end
+  if was ~= new and runs.has_ended(run) and not run.parent then metrics.count('runs', new, run.agent, 1) end
   if run.parent then subagents.report(run) end
 end
 
@@ -92,7 +95,7 @@ function status.attend(id)
   local counts = round.counts or {}
   local pause = run.paused or (counts.agent_paused and (round.stall or 'A sub-agent is paused.'))
   if pause then return status.set(run, 'paused', pause, true) end
-  local asks = counts.approval or counts.lost or counts.agent_asks or counts.agent_runs_and_asks
+  local asks = counts.approval or counts.lost or counts.deferred or counts.agent_asks or counts.agent_runs_and_asks
   local dormant, awaited = 0, {}
   for _, kind in ipairs(DORMANT) do
     if counts[kind[1]] then dormant, awaited[#awaited + 1] = dormant + counts[kind[1]], kind[2] end

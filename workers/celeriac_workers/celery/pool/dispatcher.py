@@ -25,7 +25,7 @@ from celeriac_workers.celery.tasks import Attempt
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.intake import Intake, Slots, Taken
 from celeriac_workers.engine.schema import Kind
-from celeriac_workers.engine.verdicts import Failed, Lost, Returned, Verdict
+from celeriac_workers.engine.verdicts import Lost, Returned, Verdict
 from celeriac_workers.guests import loops as guest_loops
 from celeriac_workers.guests import slots
 from celeriac_workers.guests.threads import Threads
@@ -214,21 +214,24 @@ class Dispatcher:
             running = self._ended.popleft()
             verdict = running.reported
             worker_state.task_ready(running)
-            if type(verdict) is Failed:
-                self._events.add(
-                    "task-failed", running.id, exception=f"CallFailed({verdict.label!r})", traceback=""
-                )
-            elif running.claim.stopped and running.claim.grant.kind is Kind.CALL:
-                self._events.add("task-revoked", running.id, terminated=True, signum=None, expired=False)
-            else:
-                runtime = time.time() - running.time_start
-                self._events.add("task-succeeded", running.id, result=verdict.label, runtime=runtime)
+            self._announce(running, verdict)
             if type(verdict) is Returned and verdict.is_large:  # So that results cannot pile up in memory.
                 self.connections.settle(running.claim, verdict, running.body, running.free_slot)
             else:  # The slot is free at once: the verdict is ahead of any new claim on the way to Redis.
                 self.connections.settle(running.claim, verdict, running.body)
                 running.free_slot()
             del running.request["attempt"]  # So that both go without the garbage collector.
+
+    def _announce(self, running: "_Running", verdict: Verdict) -> None:
+        state, add = verdict.state, self._events.add
+        if running.claim.stopped and (running.claim.grant.kind is Kind.CALL or type(verdict) is Lost):
+            add("task-revoked", running.id, terminated=True, signum=None, expired=False)
+        elif state == "SUCCESS":
+            add("task-succeeded", running.id, result=verdict.label, runtime=time.time() - running.time_start)
+        elif state == "FAILURE":
+            add("task-failed", running.id, exception=f"CallFailed({verdict.label!r})", traceback="")
+        elif state == "RETRY":
+            add("task-retried", running.id, exception=verdict.label, traceback="")
 
 
 class _Running(Attempt):

@@ -30,8 +30,8 @@ function due.describe(some)
       by_round[round], entries[#entries + 1] = entry, entry
     end
     table.insert(entry[6], {
-      job.kind or 'call', job.index or -1, job.sends, job.queue, job.name, job.parent or round.parent or '',
-      job.summary or '', job.timeout, job.soft_timeout,
+      job.kind or 'call', job.index or -1, jobs.task_number(job), job.queue, job.name,
+      job.parent or round.parent or '', job.summary or '', job.timeout, job.soft_timeout,
     })
   end
   return entries

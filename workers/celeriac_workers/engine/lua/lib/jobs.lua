@@ -110,7 +110,12 @@ function jobs.queue(name)
   return keys.queues():doc(name) or keys.queues():put(name, {taken = 0})
 end
 
+function jobs.task_number(job)
+  return job.sends - (job.same_task or 0)
+end
+
 function jobs.send(job)
+  if job.keeps_task then job.same_task, job.keeps_task = (job.same_task or 0) + 1, nil end
   if job.state ~= 'queued' then jobs.move(job, 'queued') end
   job.sends, job.sent = (job.sends or 0) + 1, now
   keys.sent(job.queue):add(job.id, now)

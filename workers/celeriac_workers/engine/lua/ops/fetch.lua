@@ -126,7 +126,7 @@ function fetch.take(args)
       room, emptied = take_from(args, answer, name, room)
       if not emptied then answer.more[#answer.more + 1] = name end
       for _, job in ipairs(emptied and #made_due <= args.keep and made_due or {}) do
-        local task = job.sends == 1 and job.id or job.id .. '.' .. job.sends
+        local task = jobs.task_number(job) == 1 and job.id or job.id .. '.' .. jobs.task_number(job)
         local fits = room > 0 and job.queue == name and job.state == 'queued' and serves(args, job)
         if fits and try_claim(args, answer, job, task) then
           answer.add(name, nil, job)

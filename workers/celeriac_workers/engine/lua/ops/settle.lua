@@ -37,6 +37,7 @@ end)
 settle.again = verdict(function(job, args)
   if args.counts then job.failures = (job.failures or 0) + 1 end
   if args.new_input then values.set(job, 'in', args.new_input) end
+  job.keeps_task = true
   jobs.postpone(job, args.delay * 1000, args.note)
 end)
 
@@ -46,12 +47,12 @@ settle.wait = verdict(function(job, args)
     job.attempt, job.needs_approval = job.attempt > 1 and job.attempt - 1 or nil, true
   end
   jobs.wait(job, args.why)
-  job.fallback = args.fallback
+  job.fallback, job.keeps_task = args.fallback, true
   if args.delay then jobs.wake_at(job, clock.now + args.delay * 1000) end
 end)
 
 settle.cleared = verdict(function(job)
-  job.needs_approval, job.cleared = nil, true
+  job.needs_approval, job.cleared, job.keeps_task = nil, true, true
   jobs.release(job)
 end)
 

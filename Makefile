@@ -9,7 +9,7 @@ demo: $(VENV)/has-local
 
 # Most tests wait on other processes, so there are more of them at once than there are cores.
 test: $(VENV)/has-dev
-	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 5 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -126,7 +126,8 @@ def test_prune_spares_live_runs_and_leaves_no_key_behind(own):
     live.cancel()
     assert own.app.prune(older_than=0) == 1
     left = {key.decode().removeprefix("celeriac:{shop}:") for key in own.redis.client.keys("celeriac:{*")}
-    assert left == {"meta", "claimants", "workers", "serves", "landings", "queues", "metrics"}
+    counters = {key for key in left if key.startswith("hour:")}
+    assert left - counters == {"meta", "claimants", "workers", "serves", "landings", "queues"}
 
 
 def test_retention_prunes_by_itself(own):

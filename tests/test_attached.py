@@ -114,7 +114,7 @@ def test_a_call_that_outlasts_the_visibility_timeout_runs_once(own):
     own.spec = "hasty:celery"
     workers = own.add_workers(2, "-P", "threads", "-c", "2", "-l", "info", stock=True)
     run = own.start(call("write", tag="w", gate="go"), "Done.")
-    until(lambda: any("left to another worker" in worker.log for worker in workers))
+    until(lambda: any("] ignored" in worker.log for worker in workers))
     own.open("go")
     assert (own.finish(run).results, own.ledger) == (["w"], ["start w", "end w"])
     assert {own.redis.client.ttl(key) for key in own.redis.client.keys("celeriac:*")} == {-1}

@@ -73,7 +73,8 @@ def test_root_and_parent_give_a_runs_lineage(own, pool):
         helped = own.script(call("echo"), "Helped.")
         run = own.start(call("read", tag="r"), call("helper", prompt=helped), "Done.")
         own.finish(run)
-        until(lambda: sum(task.ready for task in list(state.tasks.values())) == 8)
+        ended = ["RETRY", *["SUCCESS"] * 7]  # The call that starts a sub-agent waits for it.
+        until(lambda: sorted(task.state for task in list(state.tasks.values())) == ended)
 
     def ancestry(task):
         return [*(ancestry(state.tasks[task.parent_id]) if task.parent_id else ()), task.name]

@@ -205,7 +205,7 @@ def make(name="shop", url=None, **options):
         clerk=app.agent("clerk", tools=[*tools, "helper", "keyed_helper"], system="Run the shop."),
         landlord=app.agent("landlord", tools=[app.agent("lodger", tools=["per_tenant"]), "per_tenant"]),
         reader=app.agent("reader", tools=["read", echo, big]),
-        elder=app.agent("elder", tools=["write", echo, big], model="claude-haiku-4-5"),
+        elder=app.agent("elder", tools=[echo, big], model="claude-haiku-4-5"),
         thrifty=app.agent("thrifty", tools=[echo, helper], budget=Budget(turns=3)),
         cheap=app.agent("cheap", tools=[echo], budget=Budget(usd=0.001)),
         reporter=app.agent("reporter", output=Report),

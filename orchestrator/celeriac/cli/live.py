@@ -1,8 +1,11 @@
 """Following a run in a terminal. In a pipe, stdout gets only the answer, and the rest goes to stderr."""
 
 import asyncio
+import contextlib
 import json
+import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -44,8 +47,9 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
                 continue
             if batch:
                 seen = batch[-1].id
-                for event in batch:
-                    click.echo(event.to_json()) if as_json else view.show(event)
+                with _uninterrupted():
+                    for event in batch:
+                        click.echo(event.to_json()) if as_json else view.show(event)
             elif (info := run.info()).status in _EXIT_CODES:
                 break
     except KeyboardInterrupt:
@@ -78,6 +82,19 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
     if info.status in (Status.PAUSED, Status.FAILED):
         view.note(f"  Continue: {target.command('resume', run.id)}")
     return _EXIT_CODES[info.status]
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect after the block. A progress bar that is half started cannot be stopped."""
+    pressed: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
 
 
 class _View:

@@ -15,6 +15,10 @@ from benchmarks import servers, work
 SYSTEMS = {
     "ours": ("Celeriac", None),
     "stock_celery": ("Stock Celery", None),
+    "attached": ("Attached", None),
+    "attached:serve_on_threads": ("Attached, threads", None),
+    "attached:serve_on_rabbitmq": ("Attached, threads, RabbitMQ", "rabbitmq-server"),
+    "stock_celery:serve_on_rabbitmq": ("Stock Celery, RabbitMQ", "rabbitmq-server"),
     "temporal": ("Temporal", "temporal"),
     "dbos_queue": ("DBOS, queue", "postgres"),
     "dbos_steps": ("DBOS, steps", "postgres"),
@@ -34,7 +38,8 @@ ROWS = {
 def measure(system: str) -> dict[str, list[float]]:
     """Milliseconds. Each row is run once first, unmeasured."""
     timings: dict[str, list[float]] = {}
-    serve = importlib.import_module(f"benchmarks.systems.{system}").serve
+    module, _, function = system.partition(":")
+    serve = getattr(importlib.import_module(f"benchmarks.systems.{module}"), function or "serve")
     with tempfile.TemporaryDirectory() as name, servers.model(Path(name)), serve(Path(name)) as run_all:
         run_all([work.prompt(1, 1)])  # Returns once the worker is up.
         warm_at = time.monotonic() + WARM_UP

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -72,3 +73,27 @@ def model(folder: Path) -> Iterator[None]:
     os.environ.update(ANTHROPIC_BASE_URL=f"http://127.0.0.1:{port}", ANTHROPIC_API_KEY="scripted")
     with python(folder, "benchmarks.work", port, port=port):
         yield
+
+
+@contextlib.contextmanager
+def rabbitmq(folder: Path) -> Iterator[str]:
+    # Debian's wrapper on PATH switches to the system's own user and folders.
+    server = shutil.which("rabbitmq-server", path=f"/usr/lib/rabbitmq/bin:{os.environ['PATH']}")
+    port, epmd = free_port(), free_port()
+    (folder / "plugins").write_text("[].")
+    settings = {
+        "HOME": folder,
+        "ERL_EPMD_PORT": epmd,
+        "ERL_EPMD_ADDRESS": "127.0.0.1",
+        "RABBITMQ_NODENAME": "own@localhost",
+        "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+        "RABBITMQ_NODE_PORT": port,
+        "RABBITMQ_DIST_PORT": free_port(),
+        "RABBITMQ_MNESIA_BASE": folder,
+        "RABBITMQ_LOG_BASE": folder,
+        "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
+        "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+    }
+    env = os.environ | {name: str(value) for name, value in settings.items()}
+    with process(folder, "epmd", port=epmd, env=env), process(folder, server, port=port, env=env):
+        yield f"amqp://guest:guest@127.0.0.1:{port}//"

@@ -1,55 +1,28 @@
 """On the user's own Celery app, workers and broker."""
 
-import os
 import shutil
+import signal
 
 import pytest
+from benchmarks import servers
 
 from celeriac.testing import Reply, batch, call
 from support import theirs
-from support.fleet import PATIENCE, until
-from support.servers import ROOT, Process, RedisServer, free_port, listening
+from support.fleet import PATIENCE, task_events, until
+from support.servers import ROOT, RedisServer
 
 
 @pytest.fixture
 def rabbitmq(own):
-    # Debian's wrapper on PATH switches to the system's own user and folders.
-    server = shutil.which("rabbitmq-server", path=f"/usr/lib/rabbitmq/bin:{os.environ['PATH']}")
-    if not server:
+    if not shutil.which("rabbitmq-server"):
         pytest.skip("rabbitmq-server is not installed")
-    folder, port, epmd = own.folder, free_port(), free_port()
-    (folder / "plugins").write_text("[].")
-    env = {
-        "HOME": folder,
-        "ERL_EPMD_PORT": epmd,
-        "ERL_EPMD_ADDRESS": "127.0.0.1",
-        "RABBITMQ_NODENAME": "test@localhost",
-    }
-    env |= {
-        "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
-        "RABBITMQ_NODE_PORT": port,
-        "RABBITMQ_DIST_PORT": free_port(),
-    }
-    env |= {
-        "RABBITMQ_MNESIA_BASE": folder,
-        "RABBITMQ_LOG_BASE": folder,
-        "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
-    }
-    env |= {"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}"}
-    env = os.environ | {name: str(value) for name, value in env.items()}
-    mapper = Process(["epmd"], folder / "epmd.log", env)
-    own.callback(mapper.kill)
-    mapper.wait_for(lambda: listening(epmd), "epmd")
-    broker = Process([server], folder / "rabbitmq.log", env)
-    own.callback(broker.kill)
-    broker.wait_for(lambda: listening(port), "RabbitMQ", 120)
-    return f"amqp://guest:guest@127.0.0.1:{port}//"
+    return own.enter_context(servers.rabbitmq(own.folder))
 
 
 def attach(fleet, broker, backend=None):
     celery, fleet.app, fleet.shop.clerk = theirs.make(broker, backend, fleet.url)
     fleet.callback(fleet.app.binding.disconnect)
-    fleet.spec = "support.theirs:celery"
+    fleet.spec = "support.theirs:app"
     fleet.env |= {"BROKER": broker} | ({"BACKEND": backend} if backend else {})
     return celery
 
@@ -78,6 +51,75 @@ def test_their_tasks_are_tools_on_their_workers(own, pool, backend):
     if backend:
         assert not own.redis.client.from_url(broker).keys("celery-task-meta-*")
         assert celery.tasks["retried"].delay().get(PATIENCE) == 2
+
+
+def test_celeriac_worker_runs_tools_on_our_pool_and_leaves_their_other_tasks_on_theirs(own):
+    broker = own.url.replace("/0", "/1")
+    celery = attach(own, broker, broker)
+    worker = own.worker("-c", "4", "-Q", "work,special", "-E")
+    until(lambda: own.redis.client.hexists("celeriac:{theirs}:shortcuts", "call:work"))
+    use_every_kind_of_task(own)
+    assert own.answer(call("tidy")).results == ["tidied up"]
+    with task_events(own.app) as (_, state):
+        assert own.answer(batch(*[call("process")] * 50)).outputs == [worker.pid] * 50
+        done = [("agent.turn", "SUCCESS")] * 2 + [("process", "SUCCESS")] * 50
+        until(lambda: sorted((str(t.name), t.state) for t in list(state.tasks.values()))[-52:] == done)
+    assert celery.tasks["process"].apply_async(priority=6).get(PATIENCE) != worker.pid
+
+    run = own.start(call("write", tag="w", gate="go"), "Done.")
+    own.noted("start w")
+    worker.popen.send_signal(signal.SIGTERM)
+    until(lambda: not own.redis.client.exists("celeriac:{theirs}:shortcuts"))
+    own.open("go")
+    assert worker.popen.wait(PATIENCE) == 0 and run.calls()[0].output == "w"
+
+
+def test_on_our_pool_signals_fire_around_a_task_and_around_an_async_tool(own):
+    attach(own, own.url)
+    own.worker("-c", "1", env={"NOTE_SIGNALS": "1"})
+    until(lambda: own.redis.client.hexists("celeriac:{theirs}:shortcuts", "call:work"))
+    own.finish(own.start(call("noted"), call("process"), "Done."))
+    ours = "celeriac.theirs.call"
+    assert [entry for entry in own.ledger if not entry.endswith(".turn")] == [
+        *(f"before {ours}", "running", f"after {ours}"),
+        *(f"before {ours}", "before process", "after process", f"after {ours}"),
+    ]
+
+
+def test_stock_workers_get_what_our_pool_has_no_room_for_and_what_it_leaves_behind(own):
+    attach(own, own.url)
+    ours, stock = own.worker("-c", "1"), own.worker("-P", "threads", "-c", "4", stock=True)
+    until(lambda: own.redis.client.hget("celeriac:{theirs}:shortcuts", "call:work").count(b":") == 2)
+    gated = own.start(batch(*(call("write", tag=tag, gate="go") for tag in "abc")), "Done.")
+    own.noted("start a", "start b", "start c")
+    own.open("go")
+    own.finish(gated)
+    ours.signal(signal.SIGSTOP)
+    run = own.start(batch(*[call("process")] * 3), "Done.")
+    ours.kill()
+    assert own.finish(run).outputs == [stock.pid] * 3
+    until(lambda: not own.redis.client.keys("*:shortcut:*"))
+
+
+@pytest.mark.parametrize("stock", [True, False], ids=["celery worker", "celeriac worker"])
+def test_turns_hold_no_slot_that_their_other_tasks_need(own, stock):
+    celery, released = attach(own, own.url, own.url), []
+    own.worker("-c", "2", stock=stock)
+    until(lambda: own.redis.client.hexists("celeriac:{theirs}:shortcuts", "turn:work"))
+    runs = [own.start(Reply("Done.", hold=lambda: released)) for _ in range(8)]
+    until(lambda: len(own.claude.requests) == 8)
+    assert celery.tasks["process"].delay().get(PATIENCE)
+    released.append(True)
+    assert [run.result(PATIENCE) for run in runs] == ["Done."] * 8
+
+
+def test_a_private_name_that_has_moved_is_named_at_start(own):
+    (own.folder / "newer.py").write_text(
+        "from celery.worker import control\nfrom support.shop import app\ndel control._revoke\n"
+    )
+    own.spec = "newer:app"
+    worker = own.worker(wait=False)
+    assert worker.popen.wait(PATIENCE) != 0 and "no longer has celery.worker.control._revoke" in worker.log
 
 
 def test_on_rabbitmq_a_run_also_survives_a_lost_message_and_a_kill(own, rabbitmq):

@@ -14,11 +14,13 @@ import pytest
 from celeriac import Conflict
 from celeriac.testing import Error, Reply, batch, call
 from celeriac.testing.waiting import wait_until
-from support.fleet import until
+from support.cluster import Cluster
+from support.fleet import Fleet, until
 
 SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "").split(",") if seed]
 ROUNDS = 3
 FAULTS = ("kill", "freeze", "restart_redis", "drop_messages", "double_messages")
+CLUSTER_FAULTS = ("kill", "fail_over", "move_slot", "freeze", "drop_messages", "double_messages")
 WEIGHTS = {"read": 8, "write": 8, "upsert": 4, "gated": 2, "helper": 2, "two_at_once": 2, "keyed": 2}
 UNSAFE = ("write", "gated", "two_at_once")
 long_form = pytest.mark.skipif(not SEEDS, reason="set CHAOS_SEEDS to run the long form")
@@ -111,6 +113,14 @@ class Chaos:
         self.fleet.redis.kill()
         self.fleet.redis.start()
 
+    def fail_over(self):
+        with self.busy_worker():
+            self.fleet.redis.fail_over()
+
+    def move_slot(self):
+        with self.busy_worker():
+            self.fleet.redis.move_slot(lambda: time.sleep(self.random.uniform(0, 3)))  # The fault's length.
+
     def tamper(self, change):
         """With the messages that gather while every worker is stopped."""
         for worker in self.workers:
@@ -118,7 +128,7 @@ class Chaos:
         for _ in range(4):
             self.start_run()
         for queue in ("shop.turns", "shop.tools"):
-            change(self.fleet.redis.client, queue)
+            change(self.fleet.redis.client, self.fleet.app.binding.locate().queue_prefix + queue)
         for worker in self.workers:
             worker.signal(signal.SIGCONT)
 
@@ -207,6 +217,19 @@ def survive(fleet, seed, runs, faults, patience=120, kinds=FAULTS):
 
 def test_short(own):
     survive(own, seed=0, runs=50, faults=10)
+
+
+def test_short_on_a_cluster(tmp_path):
+    with Fleet(tmp_path, redis=Cluster(tmp_path)) as fleet:
+        survive(fleet, seed=0, runs=20, faults=3, kinds=CLUSTER_FAULTS)
+
+
+@long_form
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("seed", SEEDS or [1])
+def test_long_on_a_cluster(tmp_path, seed):
+    with Fleet(tmp_path, redis=Cluster(tmp_path)) as fleet:
+        survive(fleet, seed, runs=200, faults=24, kinds=CLUSTER_FAULTS)
 
 
 @long_form

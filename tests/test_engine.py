@@ -110,7 +110,7 @@ def engine(tmp_path_factory):
     (folder / "probe.lua").write_text(PROBE)
     server = RedisServer(folder / "redis", "--save", "")
     script = Script([SCRIPT.paths["hooks"].parent, folder], [store_keys])
-    client = OpClient(Location(server.url), "probe", script, lambda due: None)
+    client = OpClient(Location(server.url, "probe"), "probe", script, lambda due: None)
 
     def in_one_batch(*ops):
         async def send():

@@ -14,8 +14,9 @@ from celeriac.local.binary import find_server
 from celeriac.testing import batch, call
 from celeriac_workers.engine import claims
 from celeriac_workers.engine.client import OpClient
-from celeriac_workers.engine.location import OUTAGES, Location
+from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.server import Server
+from celeriac_workers.engine.wire import OUTAGES
 from celeriac_workers.loops import engine_loop
 from support import shop
 from support.fleet import PATIENCE, Fleet, until
@@ -169,9 +170,9 @@ def test_an_unsafe_call_waits_for_the_replicas_and_a_safe_one_does_not(tmp_path)
         replica = RedisServer(tmp_path / "replica", "--replicaof", "127.0.0.1", fleet.redis.port)
         fleet.callback(replica.kill)
         until(lambda: fleet.redis.client.info().get("slave0", {}).get("state") == "online")
-        fleet.worker()
-        replica.process.signal(signal.SIGSTOP)
         run = fleet.start(batch(call("write", tag="w"), call("read", tag="r", seconds=0.3)), "Done.")
+        replica.process.signal(signal.SIGSTOP)
+        fleet.worker()
         fleet.noted("end r")
         assert "start w" not in fleet.ledger
         replica.process.signal(signal.SIGCONT)
@@ -215,7 +216,7 @@ def test_a_durable_server_that_is_slow_to_load_is_not_taken_for_a_lossy_one(tmp_
             async def inspect_until_loaded():
                 while True:
                     with contextlib.suppress(*OUTAGES):
-                        return await Server.inspect(await Location(fleet.url).connect())
+                        return await Server.inspect(await Location(fleet.url, "shop").connect())
 
             assert engine_loop.wait(inspect_until_loaded()).durable
         assert run.status == "running"
@@ -229,7 +230,7 @@ def test_every_step_is_harmless_when_its_batch_is_sent_twice(celeriac_harness, m
     send, made = OpClient.run, shop.make()
     monkeypatch.setattr(OpClient, "run", lose_the_first_reply)
     monkeypatch.setattr(claims, "_BEAT_EVERY", 0.001)
-    monkeypatch.setattr(claims, "_RECONCILE_EVERY", 1)
+    monkeypatch.setattr(claims, "_RECONCILE_EVERY", 0)
     monkeypatch.setenv("LEDGER", str(tmp_path))
     writes = [call("write", tag=f"w{n}") for n in range(100)]
     first = batch(*writes, call("helper", prompt="Help."), call("gated", tag="g"))

@@ -14,7 +14,7 @@ from benchmarks import servers, work
 app = Celery("stock")
 app.conf.update(task_acks_late=True, broker_pool_limit=256)
 client = functools.cache(anthropic.Anthropic)
-store = functools.cache(lambda: redis.Redis.from_url(app.conf.broker_url))
+store = functools.cache(lambda: redis.Redis.from_url(app.conf.result_backend))
 
 
 @app.task(name="echo")
@@ -36,9 +36,15 @@ def step(self, outputs, prompt=None):
 
 
 @contextlib.contextmanager
-def serve(folder):
+def serve(folder, broker=None):
     with servers.redis(folder, "everysec") as url:
-        os.environ.update(CELERY_BROKER_URL=url, CELERY_RESULT_BACKEND=url)
+        os.environ.update(CELERY_BROKER_URL=broker or url, CELERY_RESULT_BACKEND=url)
         flags = ("-P", "threads", "-c", 200, "--without-gossip", "--without-mingle", "--without-heartbeat")
         with servers.python(folder, "celery", "-A", __name__, "worker", *flags):
             yield lambda prompts: [job.get(interval=0.005) for job in [step.delay(None, p) for p in prompts]]
+
+
+@contextlib.contextmanager
+def serve_on_rabbitmq(folder):
+    with servers.rabbitmq(folder) as broker, serve(folder, broker) as run_all:
+        yield run_all

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from celery import Celery, Signature, Task
+from redis.credentials import CredentialProvider
 
 from celeriac import as_task, inputs
 from celeriac.agent import Agent, Definition
@@ -34,6 +35,7 @@ from celeriac.turn.setup import Setup
 from celeriac_workers.celery import lifecycle
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.handlers import Handlers
+from celeriac_workers.celery.pool import beside
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
 from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
@@ -55,6 +57,7 @@ class Celeriac:
         turn_queue: Where turns go. Defaults to `turns`, or to `celery`'s default queue.
         prices: Prices by model, beside or instead of the built-in ones.
         retention: Prune runs this long after they end. By default they stay.
+        credential_provider: redis-py's, for tokens that expire. It is asked for each new connection.
     """
 
     def __init__(
@@ -67,12 +70,14 @@ class Celeriac:
         turn_queue: str | None = None,
         prices: Mapping[str, Price] | None = None,
         retention: timedelta | float | str | None = None,
+        credential_provider: CredentialProvider | None = None,
     ) -> None:
         inputs.expect(
             DefinitionError,
             url=(url, str | None),
             celery=(celery, Celery | None),
             prices=(prices, Mapping | None),
+            credential_provider=(credential_provider, CredentialProvider | None),
         )
         if client is not None and not callable(client):
             raise DefinitionError(
@@ -83,6 +88,8 @@ class Celeriac:
             raise DefinitionError("retention= must be above zero. Leave it out to keep runs.")
         self.name, self._url, self._prices = check_name("an app", name), url, prices or {}
         self._local_url: str | None = None
+        self._credential_provider = credential_provider
+        self._locations: dict[str, Location] = {}
         registry = self.registry = Registry(lambda: self.binding, celery, client or default_client)
         handlers = Handlers(
             script=SCRIPT,
@@ -98,6 +105,7 @@ class Celeriac:
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
         self.celery = self.binding.celery
         lifecycle.watch(self.binding)
+        beside.watch()
         registry.starter = as_task.declare(
             self.celery, name, registry.binding, registry.store, registry.start_pending
         )
@@ -289,7 +297,12 @@ class Celeriac:
 
     def _locate(self) -> Location:
         if url := self.given_url() or running_url(Path(FOLDER)):
-            return Location(url)
+            if url not in self._locations:  # It remembers a cluster's nodes.
+                is_private = url.startswith("unix://") and url != self._url
+                self._locations[url] = Location(
+                    url, self.name, None if is_private else self._credential_provider
+                )
+            return self._locations[url]
         raise ConfigError(
             "No Redis is set. Set CELERIAC_URL or pass url=; or, for a private one, run `celeriac dev` "
             "in this folder or use `with app.local():`."

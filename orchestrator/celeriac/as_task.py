@@ -27,6 +27,7 @@ from celeriac_workers.celery.binding import Binding
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind, Member, job_id
 from celeriac_workers.engine.verdicts import Again, Failed, Returned, Verdict
+from celeriac_workers.errors import ReplicasBehind
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.telemetry import log
 
@@ -81,6 +82,8 @@ class StartTask(Task):
             if self.app.conf.task_always_eager:
                 raise ConfigError("No worker takes it")
             engine_loop.wait(self._keep(type(self).store(), pending, due))
+        except ReplicasBehind:
+            raise
         except (ConfigError, RedisUnavailable, RedisFull):  # The broker may be another, and still take it.
             return super().apply_async(args, kwargs, task_id, **options)
         return self.AsyncResult(task_id)

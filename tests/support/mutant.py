@@ -10,7 +10,7 @@ LUA = {
     "fencing": [
         ("settle", "claims.release(args.token)", "claims.release(args.token) or jobs.get(args.job or '')"),
     ],
-    "rescuer": [("rescue", "local overdue = sweep(args)", "local overdue = nil")],
+    "rescuer": [("rescue", "local overdue = sweep(args, state)", "local overdue = clock.tick() and nil")],
     # What release 0.1 did: once a turn's claim had written the batch's documents out, a limit that
     # then let a job in did not count it.
     "saved_limits": [

@@ -4,7 +4,8 @@ import asyncio
 import os
 import time
 
-from celery import Celery, shared_task
+from celery import Celery, shared_task, signals
+from celery.exceptions import SoftTimeLimitExceeded
 
 from celeriac import Celeriac
 from support.shop import note, task
@@ -52,6 +53,21 @@ def make(broker, backend, url):
     def limited() -> None:
         time.sleep(3)
 
+    @celery.task(name="process", shared=False)
+    def process() -> int:
+        return os.getpid()
+
+    @celery.task(name="tidy", soft_time_limit=0.2, shared=False)
+    def tidy() -> str:
+        try:
+            while True:
+                time.sleep(0.01)
+        except SoftTimeLimitExceeded:
+            return "tidied up"
+
+    async def noted() -> None:
+        note("running")
+
     async def nap() -> str:
         await asyncio.sleep(0.01)
         return "rested"
@@ -59,9 +75,14 @@ def make(broker, backend, url):
     before = dict(celery.conf)
     app = Celeriac("theirs", url, celery)
     app.tool(task, name="write")
-    agent = app.agent("agent", tools=[shared, routed, autoretried, retried, limited, nap, "write"])
+    agent = app.agent(
+        "agent", tools=[shared, routed, autoretried, retried, limited, nap, process, noted, tidy, "write"]
+    )
     assert dict(celery.conf) == before
     return celery, app, agent
 
 
+if os.environ.get("NOTE_SIGNALS"):
+    signals.task_prerun.connect(lambda task, **_: note(f"before {task.name}"), weak=False)
+    signals.task_postrun.connect(lambda task, **_: note(f"after {task.name}"), weak=False)
 celery, app, _ = make(os.environ.get("BROKER"), os.environ.get("BACKEND"), None)

@@ -27,3 +27,7 @@ class TooLargeForRedis(OpFailed):
 
 class RedisFull(CeleriacError):
     """Redis has reached `maxmemory`, so it takes no new runs."""
+
+
+class ReplicasBehind(RedisUnavailable):
+    """The master has the write, and its replicas have not confirmed it."""

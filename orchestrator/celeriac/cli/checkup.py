@@ -8,7 +8,7 @@ from celeriac.app import Celeriac
 from celeriac.errors import CeleriacError
 from celeriac.store.fleet import Worker
 from celeriac_workers.celery.lifecycle import unusable_settings
-from celeriac_workers.engine.server import Server
+from celeriac_workers.engine.server import NEEDED, Server, about_refusal, replicas_to_await
 
 _NEARLY_FULL = 0.8
 _MOST_SHOWN = 50
@@ -22,6 +22,8 @@ class Finding(NamedTuple):
 async def examine(app: Celeriac) -> list[Finding]:
     try:
         findings = list(_redis(await app.store.fleet.server(), str(app.binding.locate())))
+        for command in await app.store.fleet.refused_commands():
+            findings.append(Finding("problem" if command in NEEDED else "warning", about_refusal(command)))
         fleet, used = await asyncio.gather(app.store.fleet.workers(), app.store.fleet.queues())
     except CeleriacError as error:
         return [Finding("problem", str(error))]
@@ -50,8 +52,15 @@ def _redis(server: Server, address: str) -> Iterator[Finding]:
     info = server.info
     yield Finding("ok", f"Redis {info.get('redis_version', '')} answers at {address}.")
     warning = server.warning()
-    yield Finding("warning", warning) if warning else Finding("ok", "It writes every change to disk.")
-    if info:
+    if warning:
+        yield Finding("warning", warning)
+    elif server.durable:
+        yield Finding("ok", "It writes every change to disk.")
+    if replicas := replicas_to_await(info):
+        yield Finding(
+            "ok", f"Starts, messages, decisions and unsafe calls wait for its replicas: {replicas}."
+        )
+    if {"maxmemory_policy", "used_memory", "maxmemory"} <= info.keys():
         yield Finding("ok", f"Its eviction policy, {info['maxmemory_policy']}, deletes no runs.")
         used, most = int(info["used_memory"]), int(info["maxmemory"])
         memory = f"It uses {used / 1e6:.0f} MB" + (

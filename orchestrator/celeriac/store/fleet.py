@@ -36,6 +36,9 @@ class Fleet:
     async def server(self) -> Server:
         return await self._link.client.inspect()
 
+    async def refused_commands(self) -> list[str]:
+        return await self._link.client.refused_commands()
+
     async def workers(self) -> list[Worker]:
         listed = (
             msgspec.json.decode(about, type=Worker) for about in (await self._link.call(ops.fleet())).about

@@ -6,6 +6,7 @@ from typing import TypeVar
 from celeriac.errors import NotFound
 from celeriac_workers.celery.connections import Connections
 from celeriac_workers.engine import ops
+from celeriac_workers.engine.client import OpClient
 from celeriac_workers.engine.op import Op, Refused
 from celeriac_workers.engine.ops import Command
 
@@ -42,22 +43,23 @@ class Link:
             await self._usable(self.patient)
             self._usable = None
 
-    async def call(self, op: Op[T]) -> T:
+    async def call(self, op: Op[T], client: OpClient | None = None) -> T:
         if self._usable:
             await self.wait_until_usable()
         try:
-            return await self.client.call(op, self.patient)
+            return await (client or self.client).call(op, self.patient)
         except Refused as refusal:
             if refusal.why == "missing":
                 raise no_run(refusal.detail) from None
             raise
 
     async def change(self, op: Op[T]) -> T:
-        """Also waits for all that follows from it, since the caller may exit right after."""
+        """Also waits for the replicas, and for all that follows from it: the caller may exit right after."""
+        client = await self.connections.replicas.client(self.patient)
         try:
-            return await self.call(op)
+            return await self.call(op, client)
         finally:
-            await self.client.finish_chores()
+            await client.finish_chores()
             await self.connections.broker.flush()
 
     async def snapshot(self, *commands: Command) -> list[list[bytes]]:

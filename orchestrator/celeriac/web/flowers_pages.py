@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from flower.api import tasks as api
@@ -68,26 +68,36 @@ class Broker(broker.BrokerView):
     """A large round's calls wait in Redis, and reach the broker a few at a time."""
 
     def get_broker(self) -> Any:
-        return _WithBacklog(super().get_broker(), self.settings["celeriac"].store)
+        return _WithBacklog(super().get_broker, self.settings["celeriac"])
 
 
 class QueueLengths(api.GetQueueLengths):
     def get_broker(self) -> Any:
-        return _WithBacklog(super().get_broker(), self.settings["celeriac"].store)
+        return _WithBacklog(super().get_broker, self.settings["celeriac"])
 
 
 class _WithBacklog:
-    def __init__(self, broker: Any, store: Any) -> None:
-        self._broker, self._store = broker, store
+    """Flower's own client can neither follow a cluster nor use a credential provider, so it reads only an
+    attached app's broker."""
+
+    def __init__(self, get_broker: Callable[[], Any], app: Any) -> None:
+        self._broker, self._store = get_broker() if app.binding.attached else None, app.store
 
     async def queues(self, names: list[str]) -> list[dict[str, Any]]:
-        used = await engine_loop.wait_async(self._store.fleet.queues())
-        queues: list[dict[str, Any]] = await self._broker.queues(sorted({*names, *used}))
+        names = sorted({*names, *await engine_loop.wait_async(self._store.fleet.queues())})
+        queues: list[dict[str, Any]] = [{"name": name} for name in names]
+        if self._broker:
+            queues = await self._broker.queues(names)
         for queue in queues:
-            unsent = (await engine_loop.wait_async(self._store.fleet.load_on(queue["name"]))).unsent
-            queue["messages"] = (queue.get("messages") or 0) + unsent
+            unseen = await engine_loop.wait_async(self._in_our_redis(queue["name"]))
+            queue["messages"] = (queue.get("messages") or 0) + unseen
             queue["messages_ready"] = queue["messages"] - (queue.get("messages_unacknowledged") or 0)
         return queues
+
+    async def _in_our_redis(self, name: str) -> int:
+        lists = self._store.connections.queues
+        sent = await (lists.shortcut_depth(name, alone=False) if self._broker else lists.depth(name))
+        return int(sent + (await self._store.fleet.load_on(name)).unsent)
 
 
 REPLACEMENTS = {broker.BrokerView: Broker, api.GetQueueLengths: QueueLengths} | {

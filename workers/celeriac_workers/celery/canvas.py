@@ -20,7 +20,7 @@ from celeriac_workers.engine.schema import Due, DueJob, Kind, Member, job_id, ta
 NO_TIME_LIMIT = 30 * 24 * 3600
 """Celery has no way to lift a global limit for one message, so turns ask for a month."""
 _BODIES_KEPT = 2000
-_GRACE = 0.1  # Our own timer should fire first; Celery's limit then stops the code.
+GRACE = 0.1  # Our own timer should fire first; Celery's limit then stops the code.
 _TO_UNWIND = 0.5  # Between the exception of the soft limit and the kill of the hard one.
 
 
@@ -147,7 +147,7 @@ def _options(due: Due, job: DueJob, name: str) -> dict[str, Any]:
     elif job.kind is Kind.CALL:
         options["group_index"] = job.index
     if job.timeout:
-        options.update(soft_time_limit=job.timeout + _GRACE, time_limit=job.timeout + _GRACE + _TO_UNWIND)
+        options.update(soft_time_limit=job.timeout + GRACE, time_limit=job.timeout + GRACE + _TO_UNWIND)
     if job.soft_timeout:
         options["soft_time_limit"] = job.soft_timeout
     return options

@@ -15,7 +15,8 @@ from celeriac_workers.engine.claims import Claim, Claimant
 from celeriac_workers.engine.client import OpClient
 from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.queues import RedisQueues
-from celeriac_workers.engine.rescuer import rescue_forever
+from celeriac_workers.engine.replicas import Replicas
+from celeriac_workers.engine.rescuer import Rescuer
 from celeriac_workers.engine.verdicts import Verdict
 from celeriac_workers.errors import CeleriacError
 from celeriac_workers.loops import spawn
@@ -27,6 +28,8 @@ class Profile:
 
     name: str | None = None
     about: dict[str, Any] = field(default_factory=dict)
+    is_child: bool = False
+    """Of a prefork pool. Its parent stands for rescuer."""
 
 
 class Connections:
@@ -38,10 +41,12 @@ class Connections:
         self.handlers, self._profile = handlers, profile
         self.client = OpClient(location, name, handlers.script, lambda due: self.broker.publish(due))
         self.channels = Channels(location, self.client.prefix)
-        self.queues = RedisQueues(self.client)
+        self.queues, self.replicas = RedisQueues(self.client), Replicas(self.client)
         self.canvas = Canvas(name, RoundBackend(celery, serializer="json"))
         self.broker = (
-            AttachedBroker(celery, self.canvas) if attached else RedisBroker(name, self.canvas, self.queues)
+            AttachedBroker(celery, self.canvas, self.queues)
+            if attached
+            else RedisBroker(celery, name, self.canvas, self.queues)
         )
         self._joining: asyncio.Task[Claimant] | None = None
         self._rescuer: asyncio.Task[None] | None = None
@@ -60,19 +65,25 @@ class Connections:
         claim.claimant.settle(claim, verdict, then)
 
     async def close(self) -> None:
-        if self._joining and self._rescuer:
+        if self._rescuer:
             self._rescuer.cancel()
+        if self._joining and self._joining.done() and not self._joining.cancelled():
             with contextlib.suppress(CeleriacError):
                 await self._joining.result().close()
                 await self.broker.flush()
         elif self._joining:
             self._joining.cancel()
         await self.channels.close()
+        await self.replicas.close()
         await self.client.close()
 
     async def _join(self) -> Claimant:
         await self.handlers.wait_until_usable()
-        self._rescuer = spawn(rescue_forever(self.client, self.broker.depth, self.handlers.retention))
-        return Claimant(
-            self.client, self.channels, self._profile.name, self._profile.about, self.handlers.grant_types
+        profile, grant_types = self._profile, self.handlers.grant_types
+        claimant = Claimant(
+            self.client, self.channels, self.replicas, profile.name, profile.about, grant_types
         )
+        if not profile.is_child:
+            rescuer = Rescuer(self.client, self.channels, self.broker.depth)
+            self._rescuer = spawn(rescuer.run(claimant.id, self.handlers.retention))
+        return claimant

@@ -1,14 +1,18 @@
 """Hooks into a Celery worker of any pool: checks at start, the heartbeat and rescuer, and revokes."""
 
+import os
 import re
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from celery import signals
 
-from celeriac_workers.celery import compat
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.canvas import job_of
+from celeriac_workers.compat import celery_names
+from celeriac_workers.compat.check import moved_name
+from celeriac_workers.engine.server import NEEDED, about_refusal
 from celeriac_workers.errors import CeleriacError, ConfigError, RedisUnavailable
 from celeriac_workers.guests import children
 from celeriac_workers.loops import engine_loop
@@ -17,6 +21,8 @@ from celeriac_workers.telemetry import log
 _CALL_ID = re.compile(r"[0-9a-f]{16}-\d+")
 _bindings: "weakref.WeakSet[Binding]" = weakref.WeakSet()
 _serving: list[Binding] = []
+_main_process = os.getpid()
+before_leaving: list[Callable[[], None]] = []
 
 
 def watch(binding: Binding) -> None:
@@ -29,6 +35,8 @@ def serving() -> list[Binding]:
 
 
 def unusable_settings(conf: Any) -> str | None:
+    if problem := moved_name():
+        return problem
     if conf.task_always_eager:
         return "task_always_eager is on, but runs need a worker. Turn it off; in tests use `app.local()`."
     if not {"json", "application/json"} & set(conf.accept_content):
@@ -38,13 +46,27 @@ def unusable_settings(conf: Any) -> str | None:
     return None
 
 
+def is_cold_shutdown() -> bool:
+    """What still runs is then handed back when the process leaves the fleet."""
+    from celery.worker import state
+
+    return state.should_terminate is not None and state.should_terminate is not False
+
+
 def check_redis(binding: Binding) -> None:
-    if warning := engine_loop.wait(binding.connections.client.inspect()).warning():
+    client = binding.connections.client
+    if warning := engine_loop.wait(client.inspect()).warning():
         log.warning("%s", warning)
+    for command in engine_loop.wait(client.refused_commands()):
+        if command in NEEDED:
+            raise ConfigError(about_refusal(command))
+        log.warning("%s", about_refusal(command))
 
 
 def _on_setup(instance: Any, **_: Any) -> None:
     """Runs once logging is set up, and before any child is forked."""
+    global _main_process
+    _main_process = os.getpid()
     for binding in [b for b in _bindings if b.celery is instance.app]:
         queues = list(binding.celery.amqp.queues.consume_from)
         if binding.attached and binding.handlers.queues().isdisjoint(queues):
@@ -62,12 +84,13 @@ def _on_setup(instance: Any, **_: Any) -> None:
         binding.prepare_worker(instance.hostname, queues)
         _serving.append(binding)
     if _serving:
-        compat.on_revoke(_revoke)
+        celery_names.on_revoke(_revoke)
         children.allow()
 
 
 def _on_pool_process(**_: Any) -> None:
-    if _serving:
+    for binding in _serving:
+        binding.profile.is_child = os.getpid() != _main_process
         children.allow_in_pool_process()
     _join()
 
@@ -78,6 +101,8 @@ def _join(**_: Any) -> None:
 
 
 def _leave(**_: Any) -> None:
+    while before_leaving:
+        before_leaving.pop()()
     for binding in _serving:
         binding.disconnect()
 

@@ -3,6 +3,7 @@
 Celery's own tracer cannot run it, since that would log its results and its errors.
 """
 
+import contextlib
 import inspect
 import time
 from datetime import datetime
@@ -11,13 +12,15 @@ from typing import Any
 import celery
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from pydantic_core import to_json
 
-from celeriac_workers.celery import compat
+from celeriac_workers.celery.canvas import GRACE
+from celeriac_workers.compat import celery_names
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.verdicts import Again
 from celeriac_workers.errors import CeleriacError
+from celeriac_workers.guests import interrupts, slots
 from celeriac_workers.telemetry import log_failure
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.options import check_options
@@ -37,7 +40,7 @@ class TaskTool(Tool):
         self._task = task = (
             attached_app.tasks if attached_app and task.name in attached_app.tasks else task.app.tasks
         ).get(task.name, task)
-        function = compat.function_of(task)
+        function = celery_names.function_of(task)
         defaults = defaults_for(function, given) | ({} if given.get("type") else {"name": task.__name__})
         defaults |= {
             "timeout": task.time_limit,
@@ -45,7 +48,9 @@ class TaskTool(Tool):
             "queue": getattr(task, "queue", None),
         }
         if attached_app:
-            route = attached_app.amqp.router.route(compat.execution_options(task), task.name, task_type=task)
+            route = attached_app.amqp.router.route(
+                celery_names.execution_options(task), task.name, task_type=task
+            )
             defaults["queue"] = route["queue"].name
         options = check_options(defaults | given)
         super().__init__(function, options, FunctionParameters(function, options.name, bool(options.type)))
@@ -55,6 +60,13 @@ class TaskTool(Tool):
         rules = super().rules()
         rules.member.soft_timeout = self._task.soft_time_limit
         return rules
+
+    def _time_limit(self) -> contextlib.AbstractContextManager[None]:
+        """Celery's own pools enforce it where they can. Ours has threads, which cannot be killed."""
+        soft, hard = self._task.soft_time_limit, self._task.time_limit
+        if (soft or hard) and slots.lender.get():
+            return interrupts.after(soft or hard + GRACE, SoftTimeLimitExceeded)
+        return contextlib.nullcontext()
 
     def invoke(self, claim: Claim[Any], arguments: Arguments) -> Any:
         task, ours, retries = self._task, celery.current_task.request, []  # type: ignore[var-annotated]
@@ -69,7 +81,7 @@ class TaskTool(Tool):
             retries_of_tool=retries,
         )
         try:
-            with compat.as_current_task(task):
+            with celery_names.as_current_task(task), self._time_limit():
                 value = _trace(task, ours.id, arguments)
         except Reject as rejected:
             if rejected.requeue:

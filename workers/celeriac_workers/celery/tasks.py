@@ -10,10 +10,10 @@ from celery import Task
 from celery.exceptions import Ignore, Retry
 
 from celeriac_workers import telemetry
-from celeriac_workers.celery import compat
 from celeriac_workers.celery.backend import CallFailed, RoundBackend
 from celeriac_workers.celery.connections import Connections
 from celeriac_workers.celery.handlers import Handler, Place
+from celeriac_workers.compat import celery_names
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind
 from celeriac_workers.engine.verdicts import Again, Lost, Verdict
@@ -37,7 +37,7 @@ class Attempt:
         if self.handler.place is Place.GUEST_LOOP:
             return guest_loops.wait(self.claim.name, self.execute_async, self.on_stranded)
         verdict = contextvars.copy_context().run(self._execute_here)  # What it sets stays its own.
-        if compat.child_was_told_to_exit():  # The tool's SystemExit was prefork ending this child.
+        if celery_names.child_was_told_to_exit():  # The tool's SystemExit was prefork ending this child.
             raise SystemExit(1)
         return verdict
 

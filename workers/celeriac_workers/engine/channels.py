@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import OutOfMemoryError
 
-from celeriac_workers.engine.location import OUTAGES, Location
+from celeriac_workers.engine.location import Location
+from celeriac_workers.engine.wire import OUTAGES
 from celeriac_workers.loops import spawn
 
 _RETRY = 0.5

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
@@ -27,7 +27,7 @@ from celeriac_workers.telemetry import log_once
 
 G = TypeVar("G", bound=Grant, covariant=True)
 _BEAT_EVERY = 1.0
-_RECONCILE_EVERY = 5
+_RECONCILE_EVERY, _IDLE_BEAT_EVERY = 5.0, 10.0
 _SLICE_BYTES = 2_000_000
 
 
@@ -74,6 +74,7 @@ class Claimant:
         self,
         client: OpClient,
         channels: Channels,
+        replicas: Replicas,
         worker: str | None,
         about: dict[str, Any],
         grant_types: Mapping[Kind, type[Grant]],
@@ -83,7 +84,7 @@ class Claimant:
         self._about = msgspec.json.encode({"worker": self.worker, **about})
         self._client, self._channels = client, channels
         self._heart = client.another()  # So that no large batch can hold a heartbeat up.
-        self._replicas = Replicas(client)
+        self._replicas = replicas
         self._uploading = asyncio.Lock()
         self._decoders = {kind: msgspec.json.Decoder(grant_types.get(kind, Grant)).decode for kind in Kind}
         self._serial = 0
@@ -92,6 +93,8 @@ class Claimant:
         # reconciling cannot take it for forgotten.
         self._tokens: dict[str, str] = {}
         self._claims: dict[str, Claim[Any]] = {}
+        self._shortcuts: dict[str, bool] = {}
+        self._has_news = asyncio.Event()
         self._beating = spawn(self._beat())
 
     def claim(self, job: str, task_id: str, then: Callable[[Claim[Any] | None], object]) -> None:
@@ -147,6 +150,12 @@ class Claimant:
         else:
             spawn(self._await_replicas(claim, then))
 
+    def announce(self, shortcuts: dict[str, bool]) -> None:
+        """For each shortcut whose queue this worker serves, whether it takes from it."""
+        if shortcuts != self._shortcuts:
+            self._shortcuts = shortcuts
+            self._has_news.set()
+
     def decline(self, job: str) -> None:
         """This process has no code for the job."""
         self._client.send(ops.decline(job=job))
@@ -187,7 +196,6 @@ class Claimant:
         self._beating.cancel()
         for claim in list(self._claims.values()):
             claim.stop()
-        await self._replicas.close()
         await self._heart.close()
         await self._client.call(ops.retire(claimant=self.id), patient=False)
 
@@ -232,43 +240,55 @@ class Claimant:
             on_answer(None)
 
     def _stop_claim(self, token: bytes | None) -> None:
-        if token:
-            # The notice can overtake the answer to the claim; the second look catches that.
-            for delay in (0, 0.2):
-                asyncio.get_running_loop().call_later(delay, self._stop_if_held, token.decode())
+        if token is None:  # While it had no subscription, the process may have been given up.
+            return self._has_news.set()
+        # The notice can overtake the answer to the claim; the second look catches that.
+        for delay in (0, 0.2):
+            asyncio.get_running_loop().call_later(delay, self._stop_if_held, token.decode())
 
     def _stop_if_held(self, token: str) -> None:
         if claim := self._claims.get(token):
             claim.stop()
 
     async def _beat(self) -> None:
-        connections = 0
+        """An idle process has nothing to lose, and its subscription shows that it lives."""
+        connections, told_all_at, misses = -1, 0.0, 0
         with self._channels.listening(f"claimant:{self.id}", self._stop_claim):
-            for count in itertools.count():
+            while True:
                 before, connections = (
                     connections,
                     self._client.connections_made + self._heart.connections_made,
                 )
-                beat = partial(ops.beat, claimant=self.id, cannot_subscribe=self._channels.refused)
-                if before != connections or count % _RECONCILE_EVERY == 0:
-                    beat = partial(
-                        beat,
-                        about=self._about,
-                        tokens=self._tokens,
-                        serial=self._serial if self._reserved_from is None else self._reserved_from,
-                    )
-                try:
-                    answer = await self._heart.call(beat())
-                except OpFailed as error:
-                    log_once(str(error))
-                    answer = ops.Beat()
-                for token in answer.stale:
-                    self._stop_if_held(token)
-                if answer.must_subscribe:
+                pause = _RECONCILE_EVERY if self._tokens else _IDLE_BEAT_EVERY
+                in_full = (
+                    self._has_news.is_set() or before != connections or time.monotonic() > told_all_at + pause
+                )
+                if in_full:
+                    told_all_at = time.monotonic()
+                    self._has_news.clear()
+                if in_full or self._tokens or misses or self._channels.refused:
+                    misses = 0 if await self._send_beat(in_full) else misses + 1
+                if misses and misses % 2 == 0:  # The master has moved, and the subscription cannot tell.
                     self._channels.reconnect()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._replicas.count_again(), _BEAT_EVERY)
-                await asyncio.sleep(_BEAT_EVERY)
+                    await asyncio.wait_for(self._has_news.wait(), _BEAT_EVERY)
+
+    async def _send_beat(self, in_full: bool) -> bool:
+        """Whether Redis sees the subscription."""
+        beat = partial(ops.beat, claimant=self.id, cannot_subscribe=self._channels.refused)
+        if in_full:
+            serial = self._serial if self._reserved_from is None else self._reserved_from
+            beat = partial(
+                beat, about=self._about, tokens=self._tokens, serial=serial, shortcuts=self._shortcuts
+            )
+        try:
+            answer = await self._heart.call(beat())
+        except OpFailed as error:
+            log_once(str(error))
+            return True
+        for token in answer.stale:
+            self._stop_if_held(token)
+        return answer.subscribed
 
 
 def _not_stored(error: OpFailed) -> Failed:

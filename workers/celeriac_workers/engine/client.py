@@ -20,12 +20,20 @@ from redis import exceptions as redis_errors
 from redis.asyncio.connection import AbstractConnection
 
 from celeriac_workers.engine import keys, ops
-from celeriac_workers.engine.location import OUTAGES, Location, ask
+from celeriac_workers.engine.location import Location
 from celeriac_workers.engine.op import Op, Refused, with_blobs
 from celeriac_workers.engine.schema import FORMAT, Due
 from celeriac_workers.engine.script import Script
-from celeriac_workers.engine.server import Server
-from celeriac_workers.errors import ConfigError, OpFailed, RedisFull, RedisUnavailable, TooLargeForRedis
+from celeriac_workers.engine.server import Server, refused_commands
+from celeriac_workers.engine.wire import OUTAGES, ask, closing
+from celeriac_workers.errors import (
+    ConfigError,
+    OpFailed,
+    RedisFull,
+    RedisUnavailable,
+    ReplicasBehind,
+    TooLargeForRedis,
+)
 from celeriac_workers.loops import spawn
 from celeriac_workers.telemetry import log, log_once
 
@@ -37,6 +45,10 @@ _REPLY_TIMEOUT = 5.0
 _SLOWEST_LINK = 250_000  # Bytes a second.
 _MOST_REFUSALS = 3
 _RESTART_MARKER = "return 'celeriac'"
+
+
+class Unconfirmed(TimeoutError):
+    """The batch is sent again, since the master that has it may be about to be replaced."""
 
 
 class _Answer(msgspec.Struct, array_like=True, gc=False):
@@ -81,9 +93,9 @@ class OpClient:
         self._sender: asyncio.Task[None] | None = None
         self._closed = False
 
-    def another(self) -> "OpClient":
+    def another(self, kind: "type[OpClient] | None" = None) -> "OpClient":
         """One with a connection of its own."""
-        return OpClient(self.location, self.app_name, self.script, self._publish)
+        return (kind or OpClient)(self.location, self.app_name, self.script, self._publish)
 
     def send(
         self, op: Op[T], then: Callable[[T | BaseException], object] | None = None, patient: bool = True
@@ -107,6 +119,13 @@ class OpClient:
         await self.call(ops.ping(), patient=False)
         assert self.server
         return self.server
+
+    async def refused_commands(self) -> list[str]:
+        try:
+            async with asyncio.timeout(_REPLY_TIMEOUT), closing(await self.location.connect()) as connection:
+                return await refused_commands(connection, self.prefix + keys.meta())
+        except OUTAGES as error:
+            raise self._away(error) from None
 
     async def finish_chores(self) -> None:
         """Wait for the work that this client's ops have left to later steps."""
@@ -152,6 +171,7 @@ class OpClient:
                 async with asyncio.timeout(_REPLY_TIMEOUT * 1.5 ** min(timeouts, 8) + size / _SLOWEST_LINK):
                     connection, connected = self._connection or await self._connect(), True
                     outcomes = await self.run(connection, [request.op for request in batch])
+                    await self.confirm(connection)
             except redis_errors.OutOfMemoryError:
                 full = RedisFull("Redis is full, so nothing was stored. Prune runs or raise its `maxmemory`.")
                 outcomes = [full] * len(batch)
@@ -162,7 +182,7 @@ class OpClient:
                 is_the_op = connected and size > BATCH_BYTES / 30 and not isinstance(error, TimeoutError)
                 refusals = refusals + 1 if is_the_op else 0
                 if refusals <= _MOST_REFUSALS:
-                    self._give_up_on_impatient(error, first=not failures)
+                    self._give_up_on_impatient(error, connected, first=not failures)
                     failures += 1
                     await asyncio.sleep(min(0.02 * failures, 0.2))
                     continue
@@ -176,11 +196,17 @@ class OpClient:
             self._wake_chore_waiters()
         self._sender = None
 
+    async def confirm(self, connection: AbstractConnection) -> None:
+        """After each batch, before it is answered."""
+
     async def run(self, connection: AbstractConnection, batch: Sequence[Op[Any]]) -> list[Any]:
         """One script call. Returns an answer or an exception for the ops that were run: at least the
         first."""
         requests = b"[%b]" % b",".join([op.request for op in batch])
-        arguments = (1, self.prefix + keys.meta(), requests, *(blob for op in batch for blob in op.blobs))
+        # While a cluster moves the slot, it turns away a script that names a key which is not there.
+        # So no step ever sees half of the app's keys.
+        named = (self.prefix + keys.meta(), self.prefix + "absent")
+        arguments = (len(named), *named, requests, *(blob for op in batch for blob in op.blobs))
         try:
             reply = await ask(connection, "EVALSHA", self.script.digests[batch[0].new_work], *arguments)
         except redis_errors.NoScriptError:
@@ -208,23 +234,26 @@ class OpClient:
 
     async def _connect(self) -> AbstractConnection:
         connection = self._connection = await self.location.connect()
-        server = await Server.inspect(connection)
+        server = await Server.inspect(connection, self.location.said_durable)
         if self.server is None and (refusal := server.refusal()):
             raise ConfigError(refusal)
+        run_id = server.info.get("run_id")
         arrival = ops.arrive(
             format=FORMAT,
             durable=server.durable,
             promoted=server.promoted,
-            run_id=server.info.get("run_id"),
-            # Without INFO, an empty script cache is the only sign of a restart.
-            changed=not server.info and await _marker_is_gone(connection),
+            run_id=run_id,
+            node=server.node,
+            # Without a run id, an empty script cache is the only sign of a restart.
+            changed=not run_id and await _marker_is_gone(connection),
         )
         [outcome] = await self.run(connection, [arrival])
         if isinstance(outcome, Refused):
             raise newer_format(outcome.detail)
         if outcome:
             raise outcome
-        await ask(connection, "SCRIPT", "LOAD", _RESTART_MARKER)
+        if not run_id:
+            await ask(connection, "SCRIPT", "LOAD", _RESTART_MARKER)
         self.server = server
         self.connections_made += 1
         return connection
@@ -235,18 +264,29 @@ class OpClient:
             with contextlib.suppress(*OUTAGES):
                 await connection.disconnect(nowait=True)
 
-    def _give_up_on_impatient(self, error: Exception, first: bool) -> None:
+    def _away(self, error: Exception) -> RedisUnavailable:
+        if isinstance(error, Unconfirmed):
+            return ReplicasBehind(
+                f"The replicas of Redis at {self.location} do not answer, so this may or may not last. "
+                "Repeat it, with the same id= if it has one."
+            )
         cause = str(error) or "no answer"
-        if isinstance(error, redis_errors.AuthenticationError | redis_errors.NoPermissionError):
-            error = ConfigError(f"Redis at {self.location} refused the user or password in the URL: {error}")
-        away = RedisUnavailable(
+        return RedisUnavailable(
             f"Cannot use Redis at {self.location} ({cause}). Start it, or correct url= or CELERIAC_URL."
         )
+
+    def _give_up_on_impatient(self, error: Exception, connected: bool, first: bool) -> None:
+        cause = str(error) or "no answer"
+        # On a connection that was open, a token may only have expired.
+        if not connected and isinstance(
+            error, redis_errors.AuthenticationError | redis_errors.NoPermissionError
+        ):
+            error = ConfigError(f"Redis at {self.location} refused the user or password: {error}")
         now = time.monotonic()
         for queue in (self._requests, self._chores):
             for request in [queue.popleft() for _ in range(len(queue))]:
                 if request.deadline and (isinstance(error, ConfigError) or request.deadline < now):
-                    request.then(error if isinstance(error, ConfigError) else away)
+                    request.then(error if isinstance(error, ConfigError) else self._away(error))
                 else:
                     queue.append(request)
         self._wake_chore_waiters()

@@ -16,21 +16,22 @@ from redis.exceptions import ResponseError
 from celeriac_workers.engine import keys, ops
 from celeriac_workers.engine.claims import Claim, Claimant
 from celeriac_workers.engine.client import OpClient
-from celeriac_workers.engine.location import OUTAGES, ask
+from celeriac_workers.engine.queues import Prefixes
 from celeriac_workers.engine.schema import Due, Kind
+from celeriac_workers.engine.wire import OUTAGES, ask
 from celeriac_workers.errors import OpFailed
 from celeriac_workers.loops import spawn
 from celeriac_workers.telemetry import log, log_once
 
 _MOST_AT_ONCE = 256
-_BLOCK = 20
+_BLOCK = 60
 _REGISTER_EVERY = 20
 _POLL = 0.25
 _NEARLY_IDLE, _KEPT_WHEN_IDLE = 4, 32
 
 
 class Slots:
-    """A set of queues with slots of their own. Turns have one, and tools another."""
+    """Some queues, by the keys of their lists, with slots of their own. Turns have one, and tools another."""
 
     def __init__(self, queues: Callable[[], list[str]], size: int) -> None:
         self.queues, self.size, self.busy = queues, size, 0
@@ -56,6 +57,7 @@ class Intake:
         client: OpClient,
         claimant: Claimant,
         slots: list[Slots],
+        prefixes: Prefixes,
         serves: Callable[[], list[tuple[Kind, str]]],
         take: Callable[[Taken], None],
     ) -> None:
@@ -66,6 +68,7 @@ class Intake:
             serves,
             take,
         )
+        self._prefixes = prefixes
         self._open, self._asking, self._wanted, self._only_pop = True, False, True, False
         self._registered_at: float | None = None
         self._more: set[str] = set()
@@ -142,6 +145,8 @@ class Intake:
             # A busy process leaves all but a lone job to the queue, so that work spreads over the fleet.
             keep=_KEPT_WHEN_IDLE if sum(slots.busy for slots in self._slots) <= _NEARLY_IDLE else 1,
             only_pop=self._only_pop,
+            turn_prefix=self._prefixes.turn,
+            call_prefix=self._prefixes.call,
             serves=serves,
         )
         self._asking, self._wanted = True, False
@@ -215,7 +220,9 @@ class Intake:
                         await emptied.wait()
                         try:
                             async with asyncio.timeout(_BLOCK + 10):
-                                await ask(connection, "BLMOVE", queue, landing, "RIGHT", "LEFT", _BLOCK)
+                                wait = ("BLMOVE", queue, landing, "RIGHT", "LEFT", _BLOCK)
+                                if await ask(connection, *wait) is None:
+                                    continue
                         except ResponseError as error:
                             if "memory" not in str(error):
                                 raise

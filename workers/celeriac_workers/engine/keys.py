@@ -18,7 +18,7 @@ class Key(NamedTuple):
 
 
 meta = Key("meta", "hash")
-"""The format, the server last seen, and the clock."""
+"""The format, the server last seen, the clock, and who does the upkeep."""
 round = Key("round", "hash")
 """By round: its document under `round`, and one per job under `0`, `1`, ... and `body`."""
 data = Key("data", "hash")
@@ -47,6 +47,10 @@ landing = Key("landing", "list")
 """By `CLAIMANT:QUEUE`: a message that has woken that process, until it fetches."""
 landings = Key("landings", "sorted")
 """Those lists, by when their process last announced them."""
+shortcut = Key("shortcut", "list")
+"""By `turn:QUEUE` or `call:QUEUE`: an attached app's messages on their way to our pool."""
+shortcuts = Key("shortcuts", "hash")
+"""Those lists -> the processes that serve their queue. See `shortcuts.lua`."""
 limits = Key("limits", "hash")
 """Limit -> its settings, while it is in use."""
 taken = Key("taken", "sorted")

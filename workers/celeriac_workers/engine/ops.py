@@ -34,7 +34,9 @@ class Grant(Struct, kw_only=True):
 
 
 @op("arrive.check")
-def arrive(*, format: int, durable: bool, promoted: bool, run_id: str | None, changed: bool) -> None:
+def arrive(
+    *, format: int, durable: bool, promoted: bool, run_id: str | None, node: str | None, changed: bool
+) -> None:
     """Refused with `format` if the data is newer. `changed` stands in for a `run_id` that is hidden."""
 
 
@@ -70,6 +72,7 @@ def claim(*, job: str, token: str, worker: str, task: str) -> Claimed | None:
 
 class FreeSlots(Struct):
     queues: list[str]
+    """As lists in Redis: each after the prefix of its kind."""
     room: int
 
 
@@ -97,6 +100,8 @@ def fetch(
     slots: list[FreeSlots],
     keep: int,
     only_pop: bool,
+    turn_prefix: str,
+    call_prefix: str,
     serves: str | None,
 ) -> Fetched:
     """Jobs that this batch made due are claimed too, if they are at most `keep`."""
@@ -156,7 +161,7 @@ def lost(*, token: str) -> None: ...
 
 class Beat(Struct):
     stale: list[str] = []
-    must_subscribe: bool = False
+    subscribed: bool = True
 
 
 @op("beat.send")
@@ -167,6 +172,7 @@ def beat(
     about: bytes | None = None,
     tokens: dict[str, str] | None = None,
     serial: int | None = None,
+    shortcuts: dict[str, bool] | None = None,
 ) -> Beat:
     """With `tokens`, also reconciles claims. A token's job is "" while its claim is on the way in or out."""
 
@@ -184,12 +190,14 @@ def fleet() -> Fleet: ...
 
 
 class Survey(Struct):
+    wait: float
+    """Seconds until the next."""
+    elected: bool = False
     overdue: list[str] = []
-    next_timer: float | None = None
 
 
 @op("rescue.survey")
-def survey(*, retention: float | None) -> Survey: ...
+def survey(*, claimant: str, retention: float | None) -> Survey: ...
 
 
 @op("rescue.resend")
@@ -210,6 +218,14 @@ class Depth(Struct):
 
 @op("broker.depth")
 def depth(*, queue: str) -> Depth: ...
+
+
+@op("shortcuts.offer")
+def offer(*, name: str, messages: list[bytes]) -> bool: ...
+
+
+@op("shortcuts.depth")
+def shortcut_depth(*, queue: str, alone: bool) -> Depth: ...
 
 
 @op("broker.broadcast")
@@ -234,6 +250,15 @@ class Keys(Struct):
 
 @op("read.keys")
 def scan(*, cursor: str, prefix: str | None) -> Keys: ...
+
+
+class Replication(Struct):
+    info: bytes = b""
+
+
+@op("read.replication")
+def replication(*, write: bool) -> Replication:
+    """That section of INFO. With `write`, there is also something new for replicas to confirm."""
 
 
 @op("read.ping")

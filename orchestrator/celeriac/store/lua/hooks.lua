@@ -129,5 +129,5 @@ function hooks.rolled_back()
 end
 
 function hooks.sweep(args)
-  if args.retention then prune.expired(args.retention) end
+  return args.retention and prune.expired(args.retention)
 end

@@ -81,10 +81,11 @@ function prune.batch(args)
   return {seen = #ids, pruned = pruned, kept = kept}
 end
 
--- For `retention=`.
+-- For `retention=`. True if it deleted any.
 function prune.expired(age)
   local kept = keys.meta():doc('retention') or {skip = 0}
   local batch = prune.batch({age = age, skip = kept.skip})
   local skip = batch.seen > 0 and kept.skip + batch.kept or 0
   if skip ~= kept.skip then keys.meta():put('retention', {skip = skip}) end
+  return batch.seen > batch.kept
 end

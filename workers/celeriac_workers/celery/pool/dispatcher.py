@@ -39,7 +39,10 @@ _TASK_SIGNALS = (signals.task_prerun, signals.task_postrun, signals.task_success
 
 
 class Dispatcher:
-    """Lives on the engine loop. `other` gets each message that is not a job."""
+    """Lives on the engine loop. `other` gets each message that is not a job.
+
+    For an attached app it takes from shortcuts, which hold only jobs, and with a `size` of 0 only turns.
+    """
 
     def __init__(
         self,
@@ -51,9 +54,7 @@ class Dispatcher:
         self.threads, self._other = Threads(), other
         self.connections = connections = binding.connections
         self._hostname = binding.profile.name or socket.gethostname()
-        self._events = TaskEvents(
-            binding.celery, connections.queues, connections.client.location.db, self._hostname
-        )
+        self.events = TaskEvents(binding.celery, connections.broker, self._hostname)
         self._tasks = {name: binding.celery.tasks[name] for name in connections.canvas.task_names.values()}
         self._tracers = {
             name: build_tracer(name, task, hostname=self._hostname, app=binding.celery)
@@ -62,18 +63,26 @@ class Dispatcher:
         self._ended: deque[_Running] = deque()
         self._collecting = False
         self._lent: set[object] = set()
-        turns = binding.turn_queue
-        self.tool_slots = Slots(lambda: [queue for queue in queues() if queue != turns], size)
-        self._turn_slots = Slots(lambda: [queue for queue in queues() if queue == turns], TURN_SLOTS)
+        self._queues, self._turns, self._attached = queues, binding.turn_queue, binding.attached
+        self.tool_slots, self._turn_slots = Slots(self._call_lists, size), Slots(self._turn_lists, TURN_SLOTS)
         self._opening = spawn(self._open())
 
     async def _open(self) -> None:
         connections = self.connections
         self._claimant = await asyncio.shield(connections.join())
+        self._prefixes = connections.queues.prefixes(self._attached)
         both = [self.tool_slots, self._turn_slots]
         self._intake = Intake(
-            connections.client, self._claimant, both, connections.handlers.names, self._take
+            connections.client, self._claimant, both, self._prefixes, connections.handlers.names, self._take
         )
+
+    def _turn_lists(self) -> list[str]:
+        return [self._prefixes.turn + queue for queue in self._queues() if queue == self._turns]
+
+    def _call_lists(self) -> list[str]:
+        if self._attached:
+            return [self._prefixes.call + queue for queue in self._queues() if self.tool_slots.size]
+        return [self._prefixes.call + queue for queue in self._queues() if queue != self._turns]
 
     def close(self) -> None:
         if not self._opening.cancel() and not self._opening.cancelled():
@@ -86,7 +95,7 @@ class Dispatcher:
             while self._lent:
                 await asyncio.sleep(0.05)
             await self._intake.drained()
-            self._events.flush()
+            self.events.flush()
             await self._claimant.settled()
 
     def resize(self, size: int) -> None:
@@ -134,7 +143,8 @@ class Dispatcher:
             encoded = message["properties"].get("body_encoding") == "base64"
             _, given, embedded = msgspec.json.decode(base64.b64decode(body) if encoded else body)
             kwargs = {"job": given["job"], "name": given["name"]}
-        delivery = {"exchange": "", "routing_key": taken.queue}
+        prefix = self._prefixes.call if taken.slots is self.tool_slots else self._prefixes.turn
+        delivery = {"exchange": "", "routing_key": taken.queue.removeprefix(prefix)}
         request.update(embedded, hostname=self._hostname, headers={}, delivery_info=delivery)
         return request, kwargs
 
@@ -150,7 +160,7 @@ class Dispatcher:
             return self._intake.free(which)
         running = _Running(self, handler, claim, self._tasks[request["task"]], request, kwargs, which)
         worker_state.task_accepted(running)
-        self._events.add(
+        self.events.add(
             "task-received",
             running.id,
             name=running.name,
@@ -160,12 +170,13 @@ class Dispatcher:
             parent_id=request["parent_id"],
             retries=0,
         )
-        self._events.add("task-started", running.id)
+        self.events.add("task-started", running.id)
         if handler.place is Place.ENGINE_LOOP:
             spawn(self._run_coroutine(running), contextvars.Context())
             return
         claim.on_stop(running.free_slot)  # Code that is no longer wanted may be slow to stop, or never do.
-        if handler.place is Place.GUEST_LOOP:
+        # Receivers expect their signals around the call, so then the tracer waits for it on a thread.
+        if handler.place is Place.GUEST_LOOP and not signals.task_prerun.receivers:
             guest_loops.start(claim.name, partial(self._run_coroutine, running), running.on_stranded)
         else:
             self.threads.submit(partial(self._trace, running))
@@ -223,7 +234,7 @@ class Dispatcher:
             del running.request["attempt"]  # So that both go without the garbage collector.
 
     def _announce(self, running: "_Running", verdict: Verdict) -> None:
-        state, add = verdict.state, self._events.add
+        state, add = verdict.state, self.events.add
         if running.claim.stopped and (running.claim.grant.kind is Kind.CALL or type(verdict) is Lost):
             add("task-revoked", running.id, terminated=True, signum=None, expired=False)
         elif state == "SUCCESS":

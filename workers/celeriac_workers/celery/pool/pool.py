@@ -5,7 +5,6 @@ from typing import Any
 
 from celery import signals
 from celery.concurrency.base import BasePool, apply_target
-from celery.worker import state as worker_state
 
 from celeriac_workers.celery import lifecycle
 from celeriac_workers.celery.pool.dispatcher import Dispatcher
@@ -127,7 +126,5 @@ class Pool(BasePool):
     def on_stop(self) -> None:
         self._stopping = True
         self.flush()
-        # After a cold shutdown, what still runs is handed back when the process leaves the fleet.
-        cold = worker_state.should_terminate is not None and worker_state.should_terminate is not False
-        if self._dispatcher and not cold:
+        if self._dispatcher and not lifecycle.is_cold_shutdown():
             engine_loop.wait(self._dispatcher.drain())

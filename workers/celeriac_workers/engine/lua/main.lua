@@ -3,7 +3,7 @@
 -- Nothing is written while ops run: lib/db.lua gathers their changes, and stores them once all has
 -- gone well. So a batch is tried as one transaction and, if that fails, again as one per op.
 --
--- KEYS[1]  the app's `meta` key, which tells a cluster where to run this
+-- KEYS     the app's `meta` key, which tells a cluster where to run this, and one that never exists
 -- ARGV     a JSON list of [op, arguments, blob names], then the blobs
 -- reply    a JSON object of `answers`, `due` and `chores`, then the answers' blobs. A batch that
 --          fills the step is answered only in part, and the caller sends the rest again.

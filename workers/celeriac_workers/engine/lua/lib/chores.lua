@@ -7,6 +7,7 @@
 local clock = require('clock')
 local db = require('db')
 local keys = require('keys')
+local upkeep = require('upkeep')
 
 local chores = ...
 
@@ -27,6 +28,7 @@ end
 
 function chores.add_at(due, file, subject)
   keys.timers():add(file .. '|' .. subject, due)
+  upkeep.look_by(due)
 end
 
 function chores.clear(file, subject)

@@ -9,7 +9,7 @@
 --   recall(job)               stop what works on a delegated job's behalf; false if nothing does
 --   crashed(job, losses)      a body kills each worker that takes it
 --   rolled_back()             Redis restarted, and may have lost writes
---   sweep(args)               upkeep, on the rescuer's clock
+--   sweep(args)               upkeep, on the rescuer's clock; true if it found work
 
 local chores = require('chores')
 local claims = require('claims')
@@ -19,6 +19,7 @@ local hooks = require('hooks')
 local keys = require('keys')
 local limits = require('limits')
 local rounds = require('rounds')
+local upkeep = require('upkeep')
 local values = require('values')
 local windows = require('windows')
 
@@ -121,6 +122,7 @@ function jobs.send(job)
   keys.sent(job.queue):add(job.id, now)
   jobs.queue(job.queue)
   due.add(job)
+  upkeep.stir()
 end
 
 -- Send a job on its way: past the call that it follows, its limits, and its round's window. One

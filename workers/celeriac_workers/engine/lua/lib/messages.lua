@@ -6,6 +6,7 @@ local claims = require('claims')
 local clock = require('clock')
 local db = require('db')
 local keys = require('keys')
+local upkeep = require('upkeep')
 
 local messages = ...
 
@@ -50,6 +51,7 @@ function messages.keep(token, queue, message)
   keys.kept(token):set('queue', queue)
   keys.kept(token):set('message', message)
   claims.hold(token, '-')
+  upkeep.stir()
 end
 
 function messages.forget(token)

@@ -74,10 +74,8 @@ function claim.decline(args)
   end
 end
 
--- A write for WAIT to follow: once replicas have it, they have the claim as well.
 function claim.confirm(args)
   if not claims.job(args.claim) then return db.refuse('stale') end
-  keys.meta():set('confirmed', args.claim.token .. '@' .. clock.microseconds)
 end
 
 function claim.revoke(args)

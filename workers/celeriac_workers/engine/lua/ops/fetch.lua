@@ -46,6 +46,11 @@ local function new_answer(args)
   return answer
 end
 
+-- The list in which its message would wait.
+local function list_of(args, job)
+  return (job.kind == 'turn' and args.turn_prefix or args.call_prefix) .. job.queue
+end
+
 local function answer_again(args, answer)
   local held = claims.held(answer.next_token())
   if not held then return false end
@@ -53,7 +58,7 @@ local function answer_again(args, answer)
     local token = answer.next_token()
     local job, kept = claims.job({job = held:match('^%S+'), token = token}), keys.kept(token)
     if job or held == '-' then
-      answer.add(job and job.queue or kept:get('queue'), kept:get('message'), job)
+      answer.add(job and list_of(args, job) or kept:get('queue'), kept:get('message'), job)
     else
       answer.skip()  -- It was cancelled meanwhile. The heartbeat hands its limits back.
     end
@@ -127,7 +132,7 @@ function fetch.take(args)
       if not emptied then answer.more[#answer.more + 1] = name end
       for _, job in ipairs(emptied and #made_due <= args.keep and made_due or {}) do
         local task = jobs.task_number(job) == 1 and job.id or job.id .. '.' .. jobs.task_number(job)
-        local fits = room > 0 and job.queue == name and job.state == 'queued' and serves(args, job)
+        local fits = room > 0 and job.state == 'queued' and list_of(args, job) == name and serves(args, job)
         if fits and try_claim(args, answer, job, task) then
           answer.add(name, nil, job)
           room = room - 1

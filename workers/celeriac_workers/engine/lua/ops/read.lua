@@ -3,6 +3,7 @@
 
 local clock = require('clock')
 local db = require('db')
+local keys = require('keys')
 
 local read = ...
 
@@ -30,6 +31,12 @@ function read.keys(args)
   for i, key in ipairs(found) do found[i] = key:sub(#prefix + 1) end
   db.spend(250)
   return {cursor = cursor, keys = db.listed(found)}
+end
+
+function read.replication(args)
+  if args.write then keys.meta():set('confirmed', clock.microseconds) end
+  local info = redis.pcall('INFO', 'replication')
+  return {}, {info = type(info) == 'string' and info or ''}
 end
 
 function read.ping()

@@ -1,12 +1,25 @@
-"""Every private name of Celery, kombu and billiard that this package uses."""
+"""Of Celery and billiard. Each is looked up when it is used, so that `check.py` can speak first."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import celery
 from billiard import common as billiard_state
-from celery._state import _task_stack
-from celery.app.trace import _install_stack_protection
+from celery.app import trace
+
+
+class CeleryWithOwnBroker(celery.Celery):
+    """Its broker comes from `broker_settings`, and not from its settings or the environment."""
+
+    def broker_settings(self) -> tuple[str, dict[str, Any] | None, dict[str, Any]]:
+        """The URL, the TLS options and the transport's."""
+        raise NotImplementedError
+
+    def _connection(self, url: str, *args: Any, **options: Any) -> Any:
+        url, tls, transport = self.broker_settings()
+        options["transport_options"] = transport | (options.get("transport_options") or {})
+        return super()._connection(url, *args, **(options | {"ssl": tls}))
 
 
 def child_was_told_to_exit() -> bool:
@@ -15,12 +28,12 @@ def child_was_told_to_exit() -> bool:
 
 @contextlib.contextmanager
 def as_current_task(task: Any) -> Iterator[None]:
-    _install_stack_protection()  # As in a worker: calling the task keeps the request that was pushed.
-    _task_stack.push(task)
+    trace._install_stack_protection()  # As in a worker: calling the task keeps the request that was pushed.
+    celery._state._task_stack.push(task)
     try:
         yield
     finally:
-        _task_stack.pop()
+        celery._state._task_stack.pop()
 
 
 def function_of(task: Any) -> Any:

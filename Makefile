@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: $(VENV)/has-local
 	@$(BIN)/celeriac demo
@@ -10,6 +10,14 @@ demo: $(VENV)/has-local
 # Most tests wait on other processes, so there are more of them at once than there are cores.
 test: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 5 --dist worksteal $(ARGS)
+
+# The core tests, on the oldest version that we allow of each dependency.
+OLDEST = $(VENV)/oldest
+CORE = loop chord accepted attached task_tools limits crashes redis rented long_lived definitions workers
+test-oldest: $(VENV)/has-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e ".[django,otel]" --group oldest
+	$(OLDEST)/bin/pytest -q -n 5 --dist worksteal $(CORE:%=tests/test_%.py) $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

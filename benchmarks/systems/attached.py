@@ -25,10 +25,11 @@ agent = app.agent("echoer", tools=[echo])
 @contextlib.contextmanager
 def serve(folder, *flags, rabbitmq=False):
     with contextlib.ExitStack() as stack:
-        broker = os.environ["CELERIAC_URL"] = stack.enter_context(servers.redis(folder, "always"))
-        os.environ["CELERY_BROKER_URL"] = (
-            stack.enter_context(servers.rabbitmq(folder)) if rabbitmq else broker
-        )
+        os.environ["CELERIAC_URL"] = stack.enter_context(servers.redis(folder, "always"))
+        (theirs := folder / "broker").mkdir()
+        # Their broker is as stock Celery's in this benchmark.
+        broker = servers.rabbitmq(theirs) if rabbitmq else servers.redis(theirs, "everysec")
+        os.environ["CELERY_BROKER_URL"] = stack.enter_context(broker)
         quiet = ("--without-gossip", "--without-mingle", "--without-heartbeat")
         stack.enter_context(
             servers.python(folder, "celeriac", "worker", "-A", f"{__name__}:app", *quiet, *flags)
@@ -41,4 +42,8 @@ def serve_on_threads(folder):
 
 
 def serve_on_rabbitmq(folder):
+    return serve(folder, rabbitmq=True)
+
+
+def serve_on_rabbitmq_and_threads(folder):
     return serve(folder, "-P", "threads", "-c", 200, rabbitmq=True)

@@ -72,9 +72,7 @@ class AttachedBroker:
                 by_shortcut[shortcut(job.kind, job.queue)].append(signature)
         for name, signatures in by_shortcut.items():
             for at in range(0, len(signatures), MOST_OFFERED):
-                some = signatures[at : at + MOST_OFFERED]
-                offer = self._queues.offer(name, [messages.task_message(s, self._origin) for s in some])
-                self._under_way.add(task := spawn(self._unless_taken(offer, some)))
+                self._under_way.add(task := spawn(self._route(name, signatures[at : at + MOST_OFFERED])))
                 task.add_done_callback(self._under_way.discard)
 
     async def flush(self) -> None:
@@ -88,8 +86,8 @@ class AttachedBroker:
     def send_events(self, events: list[dict[str, Any]], hostname: str) -> asyncio.Future[None]:
         return spawn(_publisher_loop.wait_async(self._send_events(events, hostname)))
 
-    async def _unless_taken(self, offer: asyncio.Future[bool], signatures: list[dict[str, Any]]) -> None:
-        if await offer:
+    async def _route(self, name: str, signatures: list[dict[str, Any]]) -> None:
+        if await self._queues.offer(name, (messages.task_message(s, self._origin) for s in signatures)):
             return
         try:
             await _publisher_loop.wait_async(self._send(signatures))

@@ -50,7 +50,8 @@ class Taken(NamedTuple):
 
 
 class Intake:
-    """Lives on the engine loop. `serves` lists the jobs that this process has code for."""
+    """Lives on the engine loop. The first of `slots` are for tools. `serves` lists the jobs that this
+    process has code for."""
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Intake:
             serves,
             take,
         )
-        self._prefixes = prefixes
+        self._prefixes, self._asked_at = prefixes, 0.0
         self._open, self._asking, self._wanted, self._only_pop = True, False, True, False
         self._registered_at: float | None = None
         self._more: set[str] = set()
@@ -120,7 +121,9 @@ class Intake:
         self._client.wake()
 
     def _ride_along(self, has_others: bool) -> None:
-        if self._asking or not (self._wanted or (has_others and self._open)):
+        # Beside a pool that runs the calls, nearly every batch is that pool's, and makes no turn due.
+        is_worth_it = self._slots[0].size or time.monotonic() - self._asked_at > _POLL
+        if self._asking or not (self._wanted or (has_others and self._open and is_worth_it)):
             return
         by_queue = {queue: slots for slots in self._slots for queue in slots.queues()}
         asked = [
@@ -149,7 +152,7 @@ class Intake:
             call_prefix=self._prefixes.call,
             serves=serves,
         )
-        self._asking, self._wanted = True, False
+        self._asking, self._wanted, self._asked_at = True, False, now
         self._client.send(request, lambda answer: self._on_answer(by_queue, answer))
 
     def _on_answer(self, by_queue: dict[str, Slots], answer: ops.Fetched | BaseException) -> None:

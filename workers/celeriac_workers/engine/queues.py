@@ -1,6 +1,8 @@
 """Messages in our Redis: Celery's queues where it is the broker too, and an attached app's shortcuts."""
 
 import asyncio
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from celeriac_workers.engine import keys, ops
@@ -9,6 +11,7 @@ from celeriac_workers.engine.op import MOST_BLOBS
 from celeriac_workers.engine.schema import Kind
 
 MOST_OFFERED = MOST_BLOBS
+_ASK_AGAIN = 0.25
 
 
 class Prefixes(NamedTuple):
@@ -25,6 +28,7 @@ def shortcut(kind: Kind, queue: str) -> str:
 class RedisQueues:
     def __init__(self, client: OpClient) -> None:
         self._client, self._location = client, client.location
+        self._closed_until: dict[str, float] = {}
 
     def prefixes(self, of_shortcuts: bool) -> Prefixes:
         if not of_shortcuts:
@@ -39,9 +43,14 @@ class RedisQueues:
         name = self._location.queue_prefix + queue
         return [self._client.call(ops.push(queue=name, messages=part)) for part in slices][-1]
 
-    def offer(self, name: str, messages: list[bytes]) -> asyncio.Future[bool]:
+    async def offer(self, name: str, messages: Iterable[bytes]) -> bool:
         """To a shortcut, up to `MOST_OFFERED`. False if they must go through the broker."""
-        return self._client.call(ops.offer(name=name, messages=messages))
+        if time.monotonic() < self._closed_until.get(name, 0):
+            return False
+        answer = await self._client.call(ops.offer(name=name, messages=list(messages)))
+        if answer == "closed":
+            self._closed_until[name] = time.monotonic() + _ASK_AGAIN
+        return answer == "taken"
 
     async def depth(self, queue: str) -> int:
         request = ops.depth(queue=self._location.queue_prefix + queue)

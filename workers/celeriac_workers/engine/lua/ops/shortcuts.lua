@@ -31,13 +31,14 @@ function shortcuts.announce(claimant, served)
   end
 end
 
--- False if the messages must go through the broker. Other workers get what our pool has no room for.
+-- Other workers get what our pool has no room for.
 function shortcuts.offer(args)
   local ours, others = users(args.name)
   local list = keys.shortcut(args.name)
-  if not ours or (others and list:length() > 0) then return false end
+  if not ours then return 'closed' end
+  if others and list:length() > 0 then return 'full' end
   broker.push({queue = list.name, messages = args.messages})
-  return true
+  return 'taken'
 end
 
 -- With `alone`, only messages that no other worker could be given instead.

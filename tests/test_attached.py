@@ -216,3 +216,27 @@ def test_a_worker_that_serves_none_of_our_queues_does_not_notice_us(own):
     celery.tasks["retried"].apply_async(kwargs={"step": 2}, queue="emails")
     until(lambda: unconcerned.log.count("succeeded") == 2)
     assert len(own.redis.client.client_list()) == 1 and "Redis at" not in unconcerned.log
+
+
+def test_a_task_that_names_a_model_and_takes_more_keywords_is_a_tool_as_it_is(own):
+    (own.folder / "host.py").write_text("""
+import desk, django
+django.setup()
+from desk.celery import app as celery
+from desk.models import Order
+from celeriac import Celeriac
+class Loading(celery.Task):
+    def __call__(self, **kwargs):
+        return super().__call__(order=Order(pk=kwargs.pop("order")), **kwargs)
+@celery.task(base=Loading)
+def key_of(order: Order, **kwargs):
+    return order.pk
+app = Celeriac("shop", celery=celery)
+app.agent("clerk", tools=[key_of])
+""")
+    own.spec = "host:app"
+    own.env |= {"PYTHONPATH": str(ROOT / "examples" / "support_desk"), "DESK_BROKER": own.url}
+    own.env |= {"DJANGO_SETTINGS_MODULE": "desk.settings"}
+    own.worker("-c", "1")
+    prompt = own.script(batch(call("key_of", order=7), call("key_of", order=7, x=1)), lambda t: str(t.outputs))
+    assert own.cli("run", "clerk", prompt).startswith("[7, ") and "x" in own.claude.requests[-1].outputs[1]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -41,13 +42,16 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 class FunctionParameters:
-    def __init__(self, function: Callable[..., Any], tool: str, takes_any: bool = False) -> None:
-        """`takes_any`: Claude knows the schema already, so the function may have `**arguments`."""
+    def __init__(self, function: Callable[..., Any], tool: str, takes_any: bool = False, of_task: bool = False) -> None:
+        """`takes_any`: Claude knows the schema already, so the function may have `**arguments`.
+
+        `of_task`: it is a Celery task's, which was written for messages and often cannot be changed.
+        """
         self.context: list[str] = []
         described = docstrings.parameters(unwrap_partial(function)[0])
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
-        for name, hint, default in _parameters(function, tool, takes_any):
+        for name, hint, default in _parameters(function, tool, takes_any, of_task):
             if hint is Context or Context in typing.get_args(hint):
                 self.context.append(name)
                 continue
@@ -57,7 +61,7 @@ class FunctionParameters:
             fields[field] = _field(name, hint, default, described.get(name))
         self.names = list(self._names.values())
         kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-        extra: Extra = "allow" if inspect.Parameter.VAR_KEYWORD in kinds else "forbid"
+        extra: Extra = "allow" if takes_any and inspect.Parameter.VAR_KEYWORD in kinds else "forbid"
         try:
             self._model, self.schema = _build(tool, fields, extra)
         except pydantic.PydanticUserError as error:
@@ -108,7 +112,16 @@ def _field(name: str, hint: Any, default: Any, described: str | None) -> tuple[A
     return (annotated, pydantic.Field() if default is ... else default)
 
 
-def _parameters(function: Any, tool: str, takes_any: bool) -> Iterator[tuple[str, Any, Any]]:
+def _as_sent(hint: Any) -> Any:
+    """A message cannot hold a Django object. A task that names a model gets its key, and its base class
+    loads it."""
+    django = sys.modules.get("django.db.models")
+    if django and isinstance(hint, type) and issubclass(hint, django.Model):
+        return Annotated[int | str, f"The primary key of the {hint.__name__}."]
+    return hint
+
+
+def _parameters(function: Any, tool: str, takes_any: bool, of_task: bool) -> Iterator[tuple[str, Any, Any]]:
     inner, bound = unwrap_partial(function)  # What a partial has bound stays bound, and hidden from Claude.
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     # Only their hints: the return type may well be imported for type checkers alone.
@@ -131,14 +144,15 @@ def _parameters(function: Any, tool: str, takes_any: bool) -> Iterator[tuple[str
                 f"Tool '{tool}': Claude would fill in its parameter `context`. Write `context: Context` for "
                 "Celeriac's, or give it the type that Claude should send."
             )
-        if takes_any and p.kind is p.VAR_KEYWORD:
+        if p.kind is p.VAR_KEYWORD and (takes_any or (of_task and parameters[0].kind is p.POSITIONAL_OR_KEYWORD)):
             continue
         if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise DefinitionError(
                 f"Tool '{tool}': Claude passes arguments by name, so it cannot fill '{p}'. "
                 "Give the function named parameters, or take a list or a dict."
             )
-        yield p.name, hints.get(p.name, Any), ... if p.default is p.empty else p.default
+        hint = hints.get(p.name, Any)
+        yield p.name, _as_sent(hint) if of_task else hint, ... if p.default is p.empty else p.default
 
 
 def _build(

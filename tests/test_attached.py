@@ -3,6 +3,7 @@
 import shutil
 import signal
 
+import kombu
 import pytest
 from benchmarks import servers
 
@@ -146,6 +147,7 @@ def test_a_setting_that_cannot_work_is_named_at_start(own):
     assert worker.popen.wait(PATIENCE) != 0 and "accept_content lacks 'json'" in worker.log
 
 
+@pytest.mark.skipif(kombu.VERSION < (5, 7), reason="it restores messages only every 100 s")
 def test_a_call_that_outlasts_the_visibility_timeout_runs_once(own):
     attach(own, own.url)
     options = {"visibility_timeout": 1, "unacked_restore_interval": 0.2, "unacked_restore_throttle": 1}
@@ -238,5 +240,7 @@ app.agent("clerk", tools=[key_of])
     own.env |= {"PYTHONPATH": str(ROOT / "examples" / "support_desk"), "DESK_BROKER": own.url}
     own.env |= {"DJANGO_SETTINGS_MODULE": "desk.settings"}
     own.worker("-c", "1")
-    prompt = own.script(batch(call("key_of", order=7), call("key_of", order=7, x=1)), lambda t: str(t.outputs))
+    prompt = own.script(
+        batch(call("key_of", order=7), call("key_of", order=7, x=1)), lambda t: str(t.outputs)
+    )
     assert own.cli("run", "clerk", prompt).startswith("[7, ") and "x" in own.claude.requests[-1].outputs[1]

@@ -358,7 +358,7 @@ def test_an_answer_of_an_earlier_type_raises_our_error_and_a_childs_answer_is_ty
     [child] = run.children()
     assert child.result() == Report(title="A", score=1)
     later = Celeriac(url=harness.app.binding.locate().url)
-    later.agent("judge", output=pydantic.create_model("Longer", __base__=Report, author=str))
+    later.agent("judge", output=pydantic.create_model("Longer", __base__=Report, author=(str, ...)))
     with pytest.raises(DefinitionError, match="author: Field required"):
         later.run(child.id).result()
     later.binding.disconnect()

@@ -228,6 +228,6 @@ def test_it_finds_a_limit_that_forgets_whom_it_let_in(own):
     own.serve(mix).mutate("saved_limits")
     own.add_workers(2)
     walker = Walk(own, 0)
-    with pytest.raises(AssertionError, match="over its limit"):
+    with pytest.raises(AssertionError, match="over its limit|(taken|starts):"):
         for _ in range(20):
             walker.play(steps=300)

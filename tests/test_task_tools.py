@@ -1,5 +1,7 @@
 """A Celery task as a tool behaves as on a stock worker: the same tasks are run both ways and compared."""
 
+import celery
+
 from celeriac.testing import batch, call
 from support import tasks
 from support.fleet import PATIENCE, until
@@ -10,6 +12,7 @@ def test_a_task_sees_the_same_as_a_tool_on_a_worker_and_in_the_fixture(own, cele
         return {
             way: [entry.partition(" ")[2] for entry in own.ledger if entry.startswith(f"{where}/{way} ")]
             for way in tasks.WAYS
+            if way != "hooks_raise" or celery.VERSION >= (5, 7)  # Until then, that failed the task.
         }
 
     def script(where):

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import kombu
 from celery.app.amqp import AMQP, Queues
+from celery.utils.text import str_to_list
 
 from celeriac_workers.celery.transport import Connection, options_for
 from celeriac_workers.compat.celery_names import CeleryWithOwnBroker
@@ -20,6 +21,9 @@ class _Queues(Queues):
 
     def __missing__(self, name: str) -> Any:
         return super().__missing__(name) if name.startswith(self.prefix) else self[self.prefix + name]
+
+    def select(self, include: Any) -> None:
+        super().select([self[name].name for name in str_to_list(include) or ()])
 
     def deselect(self, exclude: Any) -> None:
         super().deselect([self[name].name for name in exclude or ()])

@@ -53,7 +53,9 @@ class TaskTool(Tool):
             )
             defaults["queue"] = route["queue"].name
         options = check_options(defaults | given)
-        super().__init__(function, options, FunctionParameters(function, options.name, bool(options.type), of_task=True))
+        super().__init__(
+            function, options, FunctionParameters(function, options.name, bool(options.type), of_task=True)
+        )
         _keep_messages_in(task)
 
     def rules(self) -> Rules:

@@ -42,7 +42,9 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 class FunctionParameters:
-    def __init__(self, function: Callable[..., Any], tool: str, takes_any: bool = False, of_task: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], tool: str, takes_any: bool = False, of_task: bool = False
+    ) -> None:
         """`takes_any`: Claude knows the schema already, so the function may have `**arguments`.
 
         `of_task`: it is a Celery task's, which was written for messages and often cannot be changed.
@@ -144,7 +146,9 @@ def _parameters(function: Any, tool: str, takes_any: bool, of_task: bool) -> Ite
                 f"Tool '{tool}': Claude would fill in its parameter `context`. Write `context: Context` for "
                 "Celeriac's, or give it the type that Claude should send."
             )
-        if p.kind is p.VAR_KEYWORD and (takes_any or (of_task and parameters[0].kind is p.POSITIONAL_OR_KEYWORD)):
+        if p.kind is p.VAR_KEYWORD and (
+            takes_any or (of_task and parameters[0].kind is p.POSITIONAL_OR_KEYWORD)
+        ):
             continue
         if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise DefinitionError(

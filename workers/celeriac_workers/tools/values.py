@@ -164,7 +164,9 @@ def _database(value: Any) -> Any:
 
 
 def _django(value: Any) -> Any:
-    if is_a(value, "django.utils.functional", "Promise"):
+    if is_a(value, "django.utils.functional", "Promise") or is_a(
+        value, "i18nfield.strings", "LazyI18nString"
+    ):
         return str(value)
     if is_a(value, "django.db.models", "Model"):  # All its fields would give away a password's hash.
         raise refuse(value, "return the fields that Claude may see, with .values(...) or model_to_dict")

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from celery import signals
+from celery.bootsteps import RUN
 from celery.concurrency.base import BasePool, apply_target
 
 from celeriac_workers.celery import lifecycle
@@ -126,5 +127,6 @@ class Pool(BasePool):
     def on_stop(self) -> None:
         self._stopping = True
         self.flush()
-        if self._dispatcher and not lifecycle.is_cold_shutdown():
+        # Celery 5.5 stops the pool for a cold shutdown before it says so, while its consumer still runs.
+        if self._dispatcher and not (lifecycle.is_cold_shutdown() or self._consumer.blueprint.state == RUN):
             engine_loop.wait(self._dispatcher.drain())

@@ -23,7 +23,8 @@ function shortcuts.announce(claimant, served)
     local processes = keys.shortcuts():doc(name) or {}
     local took = processes[claimant]
     processes[claimant] = served[name]
-    if took and not users(name) then
+    -- A dead process's message can be put back after the shortcut has closed.
+    if not users(name) and (took or keys.shortcut(name):length() > 0) then
       keys.shortcut(name):delete()
       rescue.resend_all(name:match(':(.*)'))
     end

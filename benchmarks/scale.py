@@ -20,6 +20,8 @@ import redis
 from benchmarks import servers
 from benchmarks.systems import ours
 from benchmarks.work import prompt
+from celeriac.testing import Reply, ScriptedClaude
+from celeriac.testing.buckets import Buckets
 from celeriac.testing.waiting import wait_until
 from celeriac_workers.loops import engine_loop
 
@@ -59,12 +61,14 @@ def run(*work, **reply):
     return started
 
 
-def start_many(count, text):
+def start_many(count, text, **options):
     async def start():
         return [
             r
             for at in range(0, count, 1000)
-            for r in await asyncio.gather(*(ours.scaler.astart(text) for _ in range(min(count - at, 1000))))
+            for r in await asyncio.gather(
+                *(ours.scaler.astart(text, **options) for _ in range(min(count - at, 1000)))
+            )
         ]
 
     return asyncio.run(start())
@@ -342,6 +346,64 @@ def steps_on_a_long_run(lab):
     lab.workers(1)
     for turns in (200, 2000):
         yield f"{turns:,} turns: {longest_steps(lab, run(turns, 1, 'text', {'size': 6000}))}"
+
+
+@case
+def pacing(lab):
+    """The buckets begin nearly empty, so that what is used is what has filled in."""
+    for limits in ({"requests": 3000}, {"input-tokens": 2_000_000}, {"output-tokens": 1_000_000}):
+        [(measure, limit)] = limits.items()
+        sizes = itertools.cycle([500, 4000, 1500, 200, 2500])  # Words.
+        with ScriptedClaude(
+            lambda _, sizes=sizes: Reply("word " * (next(sizes) // 4), seconds=0.3, delta_size=500),
+            strict=False,
+            keep=0,
+        ) as claude:
+            claude.limits = buckets = Buckets(limits, filled=0.01)
+            os.environ.update(claude.env)
+            runs = [ours.scaler.start(f"{number} " + "word " * next(sizes)) for number in range(600)]
+            workers = lab.workers(2)
+            wait_until(
+                lambda claude=claude: claude.limits.taken[next(iter(claude.limits.taken))], "a request"
+            )
+            began = time.monotonic()
+            for started in runs:
+                started.result()
+            allowed = limit * ((time.monotonic() - began) / 60 + 0.01)
+            yield f"{measure}: {buckets.taken[measure] / allowed:.0%} of the limit, {buckets.refused} refused for 600 runs"
+            for worker in workers:
+                worker.terminate()
+                worker.wait()
+
+
+@case
+def chat_beside_bulk(lab):
+    lab.workers(1)
+
+    def chat():
+        ours.scaler.start(prompt(1, 1), priority=1).result()
+
+    timed(chat, 20)
+    idle = timed(chat, 50)
+    bulk = start_many(300, prompt(1000, 50))
+    wait_until(lambda: bulk[-1].info().turn, "the bulk to get going", 120)
+    before, began = ours.app.usage().total.turns, time.monotonic()
+    busy = timed(chat, 50)
+    rate = (ours.app.usage().total.turns - before - 100) * 50 / (time.monotonic() - began)
+    yield f"{idle * 1000:.1f} ms idle, {busy * 1000:.1f} ms beside {rate:,.0f} calls/s: {busy / idle:.1f}x"
+
+
+@case
+def small_tenant_beside_large(lab):
+    def ten():
+        for started in start_many(10, prompt(1, 1), tenant="small"):
+            started.result()
+
+    start_many(10_000, prompt(1, 1), tenant="large")
+    lab.workers(1)
+    busy, left = timed(ten, 5), ours.app.count(tenant="large", status="running")
+    wait_until(lambda: not ours.app.count(tenant="large", status="running"), "the large tenant", 600)
+    yield f"ten runs: {timed(ten, 5) * 1000:.0f} ms alone, {busy * 1000:.0f} ms with {left:,} of another's still live"
 
 
 @case

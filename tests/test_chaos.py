@@ -11,8 +11,9 @@ from collections import Counter
 
 import pytest
 
-from celeriac import Conflict
+from celeriac import Budget, Conflict
 from celeriac.testing import Error, Reply, batch, call
+from celeriac.testing.buckets import Buckets
 from celeriac.testing.waiting import wait_until
 from support.cluster import Cluster
 from support.fleet import Fleet, until
@@ -30,6 +31,8 @@ class Chaos:
     def __init__(self, fleet, seed):
         self.fleet, self.random, self.runs = fleet, random.Random(seed), []
         self.workers = [fleet.worker(), fleet.worker(), fleet.worker("-P", "prefork", "-c", "3")]
+        fleet.app.set_budget("acme", Budget(turns=10**6))
+        fleet.claude.limits = Buckets({"requests": 6000}, filled=0.01)
         self.victims, self.scheduled, self.noisy = [], [], []
         self.planned, self.sent, self.cancelled, self.api_errors = {}, {}, set(), 0
 
@@ -56,7 +59,9 @@ class Chaos:
             self.api_errors += bool(fault)
             return fault if isinstance(fault, Error) else Reply(content, seconds=0.05, breaks_with=fault)
 
-        self.runs.append(self.fleet.start(script, id=name))
+        self.runs.append(
+            self.fleet.start(script, id=name, tenant="acme", priority=self.random.choice([0, 0, 1]))
+        )
         self.planned[name] = [planned for one_round in rounds for planned in one_round]
 
     def start_others(self):
@@ -83,7 +88,8 @@ class Chaos:
             run.cancel()
             self.cancelled.add(run.id)
         self.sent.setdefault(run.id, []).append(f"message {sum(map(len, self.sent.values()))}.")
-        run.send(self.sent[run.id][-1])
+        for _ in range(2):
+            run.send(self.sent[run.id][-1], id=self.sent[run.id][-1])
 
     @contextlib.contextmanager
     def busy_worker(self):
@@ -206,6 +212,12 @@ class Chaos:
             for text in self.sent.get(run.id, ()):
                 assert json.dumps(messages).count(text) == 1
         self.check_limits(limited)
+        spent = self.fleet.app.usage(tenant="acme")
+        assert spent.tokens == sum(run.usage.tokens for run in self.runs)
+        assert (
+            self.fleet.app.delete(tenant="acme") == len(self.runs)
+            and self.fleet.app.usage(tenant="acme") == spent
+        )
         assert [len(self.fleet.app.run(id).messages()) for id in self.scheduled] == [2] * len(self.scheduled)
 
 

@@ -1,5 +1,6 @@
 """The examples, run as their README says, with the scripted model."""
 
+import itertools
 import json
 import re
 import sqlite3
@@ -154,31 +155,86 @@ def test_triage_reviews_commits_sleeps_and_is_steered(own):
     )
 
 
-def test_the_sse_endpoint_resumes_from_last_event_id(own):
+@pytest.fixture
+def chat(own):
     serve(own, "chat", "sse:app")
     own.worker()
-    port, released = free_port(), []
-    own.spawn(sys.executable, "-m", "uvicorn", "sse:api", "--port", port).wait_for(
-        lambda: listening(port), "uvicorn"
-    )
-    prompt = json.dumps({"prompt": own.script(Reply("Hello there.", hold=lambda: released))}).encode()
-    with urllib.request.urlopen(
-        urllib.request.Request(f"http://127.0.0.1:{port}/runs", prompt, {"content-type": "application/json"})
-    ) as started:
-        run_id = json.load(started)["id"]
+    port = free_port()
+    server = own.spawn(sys.executable, "-m", "uvicorn", "sse:api", "--port", port)
+    server.wait_for(lambda: listening(port), "uvicorn")
+    return f"http://127.0.0.1:{port}"
 
-    def stream(**headers):
-        with urllib.request.urlopen(
-            urllib.request.Request(f"http://127.0.0.1:{port}/runs/{run_id}/events", headers=headers)
-        ) as lines:
-            yield from (json.loads(line[5:]) for line in lines if line.startswith(b"data:"))
 
-    live = stream()
-    before = [next(live), next(live)]
-    live.close()
-    released.append(True)
+def test_the_chats_stream_resumes_from_last_event_id_and_follows_later_replies(own, chat):
+    def ask(path, body=None, **headers):
+        headers |= {"content-type": "application/json", "cookie": "login=ann.acme"}
+        return urllib.request.urlopen(
+            urllib.request.Request(chat + path, body and json.dumps(body).encode(), headers)
+        )
+
+    def stream(count, **headers):
+        with ask(f"/runs/{run_id}/events", **headers) as lines:
+            return list(itertools.islice((json.loads(x[5:]) for x in lines if x.startswith(b"data:")), count))
+
+    run_id = json.load(ask("/runs", {"prompt": own.script("Hello there.", "Again.")}))["id"]
+    before = stream(2)
     reaches(own.app.run(run_id), "done")
-    after = list(stream(**{"Last-Event-ID": str(before[-1]["id"])}))
+    for _ in range(2):
+        ask(f"/runs/{run_id}/messages/m1", {"prompt": "More."})
+    after = stream(7, **{"Last-Event-ID": str(before[-1]["id"])})
     assert [(event["id"], event["type"]) for event in before + after] == list(
-        enumerate(["status", "text", "reply", "status"], 1)
+        enumerate("status text reply status message status text reply status".split(), 1)
     )
+
+
+def test_the_chats_page_streams_stops_and_approves_an_edit_and_keeps_users_apart(own, chat, visit):
+    from playwright.sync_api import expect
+
+    def log_in(user, tenant):
+        page = visit(chat)
+        page.get_by_label("User").fill(user)
+        page.get_by_label("Company").fill(tenant)
+        page.get_by_role("button", name="Log in").click()
+        return page
+
+    def say(text):
+        ann.get_by_label("Message").fill(text)
+        ann.get_by_role("button", name="Send").click()
+
+    endless = Reply("A <b>long</b> story", hold=lambda: False)
+    prompt = own.script(endless, "Stopped.", call("refund", order=7, amount=100), lambda t: t.results[0])
+    ann = log_in("ann", "acme")
+    say(prompt)
+    expect(ann.locator("#said .claude")).to_have_text("A <b>long</b> story")
+    ann.get_by_role("button", name="Stop").click()
+    expect(ann.locator("#said .claude")).to_have_text(["A <b>long</b> story", "Stopped."])
+    say("Refund me.")
+    expect(ann.get_by_label("amount")).to_have_value("100")
+
+    [run] = own.app.runs(tenant="acme", labels={"user": "ann"})
+    asked = run.pending()[0].id
+    for other in (log_in("bob", "acme"), log_in("ann", "globex")):
+        assert other.request.get(f"{chat}/runs").json() == []
+        for path in ("events", "opening"):
+            assert other.request.get(f"{chat}/runs/{run.id}/{path}").status == 404
+        for path in ("stop", "messages/m", f"calls/{asked}/approve", f"calls/{asked}/deny"):
+            assert other.request.post(f"{chat}/runs/{run.id}/{path}", data={"prompt": "Hi."}).status == 404
+        theirs = other.request.post(f"{chat}/runs", data={"prompt": own.script("Hello.")}).json()["id"]
+        assert (
+            other.request.post(
+                f"{chat}/runs/{theirs}/calls/{asked}/approve",
+                data="{}",
+                headers={"content-type": "application/json"},
+            ).status
+            == 409
+        )
+
+    ann.reload()
+    ann.get_by_role("button", name=prompt).click()
+    ann.get_by_label("amount").fill("half")
+    ann.get_by_role("button", name="Approve").click()
+    expect(ann.get_by_role("alert")).to_contain_text("do not fit refund")
+    ann.get_by_label("amount").fill("50")
+    ann.get_by_role("button", name="Approve").click()
+    expect(ann.locator("#said .claude").last).to_contain_text("Refunded 50 on order 7 of acme.")
+    expect(ann.get_by_role("button", name="Approve")).to_be_disabled()

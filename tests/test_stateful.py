@@ -11,6 +11,7 @@ import pytest
 
 from celeriac import Budget, Conflict, NotFound
 from celeriac.testing import Reply, batch, call
+from celeriac.testing.buckets import Buckets
 from celeriac.testing.waiting import wait_until
 from support import mix
 
@@ -33,11 +34,11 @@ class Walk:
         "fork": 1,
         "prune": 0.2,
     }
-    RULES |= {"move": 0.5, "audit": 0.2}
+    RULES |= {"move": 0.5, "audit": 0.2, "interrupt": 1, "delete": 0.3, "upgrade": 0.5, "ration": 0.5}
 
     def __init__(self, fleet, seed):
         self.fleet, self.seed, self.random = fleet, seed, random.Random(seed)
-        fleet.claude.script = self.reply
+        fleet.claude.script, fleet.claude.limits = self.reply, Buckets({"requests": 12_000}, filled=0.01)
         self.serial = itertools.count()
         self.runs, self.sent, self.turns_allowed, self.rate_starts = [], {}, {}, {}
 
@@ -61,7 +62,9 @@ class Walk:
             return call(name, prompt=f"{tenant} 1 {chance.random()}")
         name = "plain" if name == "helper" else name
         key = f"key{chance.choice('AB')}"
-        group = {"tenant": f"tenant{tenant}", "keyed": key, "keyed_gated": key}.get(name, name)
+        group = {"tenant": f"tenant{tenant}", "keyed": key + tenant, "keyed_gated": key + tenant}.get(
+            name, name
+        )
         tag = f"{group}/{next(self.serial)}"
         if name in ("flaky", "webhook"):
             return call(name, tag=tag)
@@ -73,7 +76,8 @@ class Walk:
     def start(self):
         tenant, agent = self.random.choice("AB"), self.random.choices(["clerk", "thrifty"], [4, 1])[0]
         prompt = f"{tenant} 0 {self.random.random()}"
-        self.runs.append(getattr(self.fleet.shop, agent).start(prompt, context={"tenant": tenant}))
+        own = {"tenant": tenant, "priority": self.random.choice([0, 0, 1, -1]), "labels": {"agent": agent}}
+        self.runs.append(getattr(self.fleet.shop, agent).start(prompt, context={"tenant": tenant}, **own))
 
     def decide(self, run=None):
         run = run or self.some_run()
@@ -83,13 +87,31 @@ class Walk:
             elif waiting.why == "lost" or self.random.random() < 0.3:
                 run.deny(waiting.id)
             else:
-                run.approve(waiting.id)
-                run.approve(waiting.id)  # As a webhook might.
+                edit = self.random.choice([None, {"seconds": 0.001}])
+                run.approve(waiting.id, arguments=edit)
+                run.approve(waiting.id, arguments=edit)  # As a webhook might.
 
-    def send(self):
+    def send(self, interrupt=False):
         run, text = self.some_run(), f"message {next(self.serial)}."
-        run.send(text)
+        for _ in range(2):
+            run.send(text, id=text, interrupt=interrupt)
         self.sent.setdefault(run.id, []).append(text)
+
+    def interrupt(self):
+        self.send(interrupt=True)
+
+    def delete(self):
+        if len(self.runs) > 5:
+            self.runs.pop(self.random.randrange(-5, 0)).delete()
+
+    def upgrade(self):
+        self.some_run().upgrade()
+
+    def ration(self):
+        """Leaves a tenant only a few more turns."""
+        tenant = self.random.choice("AB")
+        spent = self.fleet.app.usage(tenant=tenant).total.turns
+        self.fleet.app.set_budget(tenant, self.random.choice([None, Budget(turns=spent + 10)]))
 
     def cancel(self):
         run = self.some_run()
@@ -140,6 +162,8 @@ class Walk:
                 getattr(self, rule)()
             if rule in ("prune", "move"):
                 self.forget_pruned()
+        for tenant in "AB":
+            self.fleet.app.set_budget(tenant, None)
         wait_until(self.has_come_to_rest, "every run to end", 120)
 
     def has_come_to_rest(self):
@@ -200,6 +224,7 @@ class Walk:
     def check(self):
         self.check_limits()
         self.check_runs(self.runs)
+        assert self.fleet.app.count(tenant="A") + self.fleet.app.count(tenant="B") == self.fleet.app.count()
         starts = sorted(self.rate_starts.values())
         assert all(later - first >= 1000 for first, later in zip(starts, starts[mix.RATE :], strict=False))
         self.audit()
@@ -228,6 +253,6 @@ def test_it_finds_a_limit_that_forgets_whom_it_let_in(own):
     own.serve(mix).mutate("saved_limits")
     own.add_workers(2)
     walker = Walk(own, 0)
-    with pytest.raises(AssertionError, match="over its limit|(taken|starts):"):
+    with pytest.raises(AssertionError, match=r"over its limit|(taken|starts):"):
         for _ in range(20):
             walker.play(steps=300)

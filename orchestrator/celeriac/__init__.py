@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from celeriac.store.records import Call as Call
     from celeriac.store.records import Status as Status
     from celeriac.store.records import Usage as Usage
+    from celeriac.turn.hooks import TurnHook as TurnHook
     from celeriac_workers.telemetry import LogIds as LogIds
     from celeriac_workers.tools.call import ToolError as ToolError
     from celeriac_workers.tools.context import Context as Context
+    from celeriac_workers.tools.hooks import CallHook as CallHook
     from celeriac_workers.tools.media import File as File
 else:
     # Names load on first use, so that the command line and the pytest plugin start at once.
@@ -40,6 +42,8 @@ else:
         "celeriac.store.budgets": "Budget",
         "celeriac.store.records": "Call Status Usage",
         "celeriac.runs.run": "Run",
+        "celeriac.turn.hooks": "TurnHook",
+        "celeriac_workers.tools.hooks": "CallHook",
         "celeriac_workers.telemetry": "LogIds",
         "celeriac_workers.tools.call": "ToolError",
         "celeriac_workers.tools.context": "Context",

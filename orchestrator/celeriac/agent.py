@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, Unpack
 
 import msgspec
 from celery import current_task
 
-from celeriac import inputs
+from celeriac import earlier, inputs, settings
 from celeriac.builtins import batch
 from celeriac.builtins.delegate import SubAgent
 from celeriac.claude import params as parameters
@@ -17,16 +17,19 @@ from celeriac.claude.context import user_message
 from celeriac.claude.prices import price_of
 from celeriac.claude.tools import offer
 from celeriac.errors import InvalidInput
+from celeriac.options import RunOptions
 from celeriac.runs.run import Run
+from celeriac.settings import Settings, ToolName
 from celeriac.store.budgets import DEFAULT_BUDGET, Budget
 from celeriac.store.run_store import RunStore
 from celeriac.store.runs import NewRun, Start
-from celeriac.store.schema import RunConfig, new_id
+from celeriac.store.schema import RunConfig, RunDoc, new_id, share_of, tags_of
 from celeriac.store.spec import Spec, digest_of
 from celeriac.turn.setup import Setup
 from celeriac_workers import telemetry
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.engine.claims import Claim
+from celeriac_workers.engine.schema import Limit
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.schema import showable
 from celeriac_workers.tools.tool import Tool
@@ -47,6 +50,9 @@ class Definition:
     budget: Budget
     results_bytes: int
     notify: str | None
+    limits: tuple[Limit, ...]
+    priority: int
+    queue: str | None
 
     @cached_property
     def sub_agents(self) -> list["Agent[Any]"]:
@@ -85,6 +91,8 @@ class Home(Protocol):
 
     def store(self) -> RunStore: ...
     def handle(self, run_id: str, agent: str) -> Run[Any]: ...
+    def name_tools(self, entries: Sequence[Any]) -> list[ToolName]: ...
+    def find_tools(self, agent: str, names: list[ToolName]) -> list[Tool | ToolSource | dict[str, Any]]: ...
 
 
 class _Frozen(NamedTuple):
@@ -96,7 +104,10 @@ class _Frozen(NamedTuple):
 @dataclass(frozen=True)
 class _Start:
     id: str
-    blocks: list[dict[str, Any]]
+    definition: Definition
+    settings: Settings
+    preview: str
+    messages: list[bytes]
     context: bytes
     trace_context: dict[str, str] | None
     lineage: tuple[str | None, str | None]
@@ -114,52 +125,87 @@ class Agent(Generic[Output]):
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
+    @property
+    def queue(self) -> str:
+        """The broker's name for the queue of its turns."""
+        binding, named = self._home.binding(), self.definition.queue
+        return binding.queue(named) if named else binding.turn_queue
+
     def start(
-        self, prompt: inputs.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
+        self,
+        prompt: inputs.Prompt | None = None,
+        *,
+        id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        messages: Sequence[Any] = (),
+        **options: Unpack[RunOptions],
     ) -> Run[Output]:
-        """Returns at once. The same `id` twice starts one run. Tools see `context`; Claude does not."""
-        start = self._prepare(prompt, id, self.definition.encode_context(context))
+        """Returns at once. The same `id` twice starts one run. Tools see `context`; Claude does not.
+
+        `messages` is an earlier conversation, which the prompt follows.
+        """
+        return self.start_with(self._read(options), prompt, id, context, messages)
+
+    def start_with(
+        self,
+        given: Settings,
+        prompt: inputs.Prompt | None,
+        id: str | None,
+        context: Mapping[str, Any] | None,
+        messages: Sequence[Any] = (),
+    ) -> Run[Output]:
+        start = self._prepare(given, prompt, id, context, messages)
         engine_loop.wait(self._store(start))
         return self._run(start.id)
 
     async def astart(
-        self, prompt: inputs.Prompt, *, id: str | None = None, context: Mapping[str, Any] | None = None
+        self,
+        prompt: inputs.Prompt | None = None,
+        *,
+        id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        messages: Sequence[Any] = (),
+        **options: Unpack[RunOptions],
     ) -> Run[Output]:
+        prepare = partial(self._prepare, self._read(options), prompt, id, context, messages)
         # Attachments are read and shrunk, which takes too long for the caller's loop.
-        plain = isinstance(prompt, str)
-        start = (
-            self._prepare(prompt, id, self.definition.encode_context(context))
-            if plain
-            else await asyncio.to_thread(self._prepare, prompt, id, self.definition.encode_context(context))
-        )
+        start = prepare() if isinstance(prompt, str) and not messages else await asyncio.to_thread(prepare)
         await engine_loop.wait_async(self._store(start))
         return self._run(start.id)
 
     def start_on_commit(
         self,
-        prompt: inputs.Prompt,
+        prompt: inputs.Prompt | None = None,
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
+        messages: Sequence[Any] = (),
         using: str | None = None,
+        **options: Unpack[RunOptions],
     ) -> Run[Output]:
         """Start when Django's transaction commits, and not at all if it rolls back."""
         from django.db import transaction
 
-        start = self._prepare(prompt, id, self.definition.encode_context(context))
+        start = self._prepare(self._read(options), prompt, id, context, messages)
         transaction.on_commit(lambda: engine_loop.wait(self._store(start)), using=using)
         return self._run(start.id)
 
     def signature(
-        self, prompt: inputs.Prompt | None = None, *, context: Mapping[str, Any] | None = None
+        self,
+        prompt: inputs.Prompt | None = None,
+        *,
+        context: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
     ) -> Any:
         """A Celery signature that starts a run and returns its id, which is the task's.
 
         In a chain, the previous task's result is the prompt, or follows the one given here.
         """
+        own = self._read(options)
         given = {
             "prompt": [] if prompt is None else inputs.to_blocks(prompt),
-            "context": self.definition.encode_context(context).decode(),
+            "context": self._define(own).encode_context(context).decode(),
+            "settings": msgspec.json.encode(own).decode(),
         }
         return self._starter.signature(
             (),
@@ -173,14 +219,78 @@ class Agent(Generic[Output]):
 
     async def start_for(self, claim: Claim[Any], prompt: str) -> None:
         """As a sub-agent. It is part of a run under way, so it outlasts an outage and a full Redis."""
-        start = await self._complete(self._prepare(prompt, claim.job, b""))
+        start = await self._complete(self._begin(self.definition, settings.NONE, prompt, claim.job, b"", []))
         await self._home.store().patient.runs.start_sub_agent(claim, start)
+
+    async def upgrade(self, run: RunDoc) -> None:
+        """A prompt or a choice of tools that was the run's own stays, with those tools as they are now."""
+        store, config = self._home.store(), run.config
+        spec = await store.turns.spec(config.spec)
+        ours = [*spec.rules, batch.DEFINITION["name"]]
+        tools: list[ToolName] = [name for name in spec.rules if name in self._home.toolbox.tools]
+        tools += [tool for tool in spec.tools if tool.get("name") not in ours]
+        own = Settings(
+            system=spec.system or [] if config.own_system else None, tools=tools if config.own_tools else None
+        )
+        frozen = await asyncio.to_thread(self._freeze, self._define(own))
+        await store.runs.upgrade(run.id, frozen.digest, frozen.spec.unsafe, frozen.encoded)
 
     def _run(self, run_id: str) -> Run[Output]:
         return self._home.handle(run_id, self.name)
 
-    def _prepare(self, prompt: inputs.Prompt, id: str | None, context: bytes) -> _Start:
+    def _read(self, options: RunOptions) -> Settings:
+        return settings.read(self.name, options, self._home.name_tools)
+
+    def _define(self, own: Settings) -> Definition:
+        """The agent as one run has it."""
+        definition = self.definition
+        if own.system is not None:
+            definition = replace(definition, system=own.system or None)
+        if own.tools is not None:
+            definition = replace(definition, tools=self._home.find_tools(self.name, own.tools))
+        if own.budget.get("usd") or definition.budget.usd:
+            priced = replace(
+                definition, setup=replace(definition.setup, model=own.model or definition.setup.model)
+            )
+            if unpriced := priced.unpriced_model():
+                raise InvalidInput(
+                    f"The price of {unpriced} is not known, so a budget in dollars cannot hold. Give it "
+                    "in prices=."
+                )
+        return definition
+
+    def _prepare(
+        self,
+        own: Settings,
+        prompt: inputs.Prompt | None,
+        id: str | None,
+        context: Mapping[str, Any] | None,
+        messages: Sequence[Any],
+    ) -> _Start:
+        definition = self._define(own)
+        return self._begin(
+            definition,
+            own,
+            prompt,
+            id,
+            definition.encode_context(context),
+            earlier.read(messages) if messages else [],
+        )
+
+    def _begin(
+        self,
+        definition: Definition,
+        own: Settings,
+        prompt: inputs.Prompt | None,
+        id: str | None,
+        context: bytes,
+        log: list[bytes],
+    ) -> _Start:
         run_id = new_id() if id is None else inputs.check_id(id)
+        if prompt is None and log and log[-1].startswith(b'{"role":"user"'):
+            blocks = msgspec.json.decode(log[-1])["content"]
+        else:
+            log = [*log, user_message(blocks := inputs.to_blocks("" if prompt is None else prompt))]
         about = {
             "gen_ai.provider.name": "anthropic",
             "gen_ai.agent.name": self.name,
@@ -189,33 +299,44 @@ class Agent(Generic[Output]):
         request = current_task.request if current_task and current_task.request.id else None
         lineage = (request.root_id or request.id, request.id) if request else (None, None)
         with telemetry.span("invoke_agent", self.name, about) as span:
-            return _Start(run_id, inputs.to_blocks(prompt), context, span.carrier(), lineage)
+            return _Start(
+                run_id, definition, own, inputs.preview(blocks), log, context, span.carrier(), lineage
+            )
 
     async def _store(self, start: _Start) -> None:
         await self._home.store().start(await self._complete(start))
 
     async def _complete(self, start: _Start) -> Start:
-        definition, frozen = self.definition, self._frozen or await asyncio.to_thread(self._freeze)
+        definition, own = start.definition, start.settings
+        frozen = (definition is self.definition and self._frozen) or await asyncio.to_thread(
+            self._freeze, definition
+        )
         config = RunConfig(
             spec=frozen.digest,
-            model=definition.setup.model,
+            model=own.model or definition.setup.model,
             params=parameters.to_store(definition.setup.params),
-            queue=self._home.binding().turn_queue,
+            queue=self.queue,
             results_bytes=definition.results_bytes,
             unsafe=frozen.spec.unsafe,
             notify=definition.notify,
+            priority=definition.priority if own.priority is None else own.priority,
+            share=share_of(own.tenant),
+            limits=definition.limits,
+            own_system=own.system is not None,
+            own_tools=own.tools is not None,
         )
-        budget = DEFAULT_BUDGET.limits() | definition.budget.limits()
-        run = NewRun(self.name, inputs.preview(start.blocks), budget, config, start.trace_context)
-        return Start(start.id, run, frozen.encoded, user_message(start.blocks), start.context, *start.lineage)
+        budget = DEFAULT_BUDGET.limits() | definition.budget.limits() | own.budget
+        run = NewRun(self.name, start.preview, budget, config, start.trace_context, own.tenant, own.labels)
+        run.tags = tags_of(own.tenant, own.labels)
+        return Start(start.id, run, frozen.encoded, start.messages, start.context, *start.lineage)
 
     def thaw(self) -> None:
         """One of its tools was defined again."""
         self._frozen = None
 
-    def _freeze(self) -> _Frozen:
+    def _freeze(self, definition: Definition) -> _Frozen:
         """May block, while an MCP server lists its tools."""
-        definition, tools, theirs = self.definition, [], []
+        tools, theirs = [], []
         for entry in definition.tools:
             if isinstance(entry, dict):
                 theirs.append(entry)
@@ -230,7 +351,7 @@ class Agent(Generic[Output]):
         offered += [tool.definition | extra.get(tool.name, {}) for tool in tools]
         offered = offer(self.name, [*offered, batch.DEFINITION], definition.setup.params)
         rules = {tool.name: tool.rules() for tool in tools}
-        below = [(agent._frozen or agent._freeze()).spec for agent in definition.sub_agents]
+        below = [(agent._frozen or agent._freeze(agent.definition)).spec for agent in definition.sub_agents]
         waits = any(
             r.needs_approval or r.ask_if_lost or r.name == "sleep" or (r.timeout or 0) > _SLOW_TIMEOUT
             for r in (rule.member for rule in rules.values())
@@ -244,5 +365,7 @@ class Agent(Generic[Output]):
             unsafe=not all(rule.member.safe for rule in rules.values()) or any(spec.unsafe for spec in below),
         )
         encoded = msgspec.json.encode(spec)
-        self._frozen = _Frozen(spec, encoded, digest_of(encoded))
-        return self._frozen
+        frozen = _Frozen(spec, encoded, digest_of(encoded))
+        if definition is self.definition:
+            self._frozen = frozen
+        return frozen

@@ -1,6 +1,7 @@
 """The app: where tools and agents are defined, and where runs are found."""
 
 import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -21,16 +22,13 @@ from celeriac.claude.request import DEFAULT_MODEL
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput
 from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.options import AgentOptions
+from celeriac.queries import Queries
 from celeriac.registry import Registry
-from celeriac.runs.run import Run
 from celeriac.store.budgets import Budget
-from celeriac.store.listing import Filter
-from celeriac.store.records import read_status
-from celeriac.store.run_store import RunStore, read_export
-from celeriac.store.schema import RunDoc
 from celeriac.store.script import SCRIPT
 from celeriac.store.turns import TurnGrant
 from celeriac.turn.gather import DEFAULT_RESULTS_BYTES
+from celeriac.turn.hooks import TurnHook
 from celeriac.turn.setup import Setup
 from celeriac_workers.celery import lifecycle
 from celeriac_workers.celery.binding import Binding
@@ -39,21 +37,34 @@ from celeriac_workers.celery.pool import beside
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
 from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
-from celeriac_workers.engine.schema import Kind
+from celeriac_workers.engine.schema import Kind, Limit
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.tools.options import ToolOptions, check_name
+from celeriac_workers.tools.hooks import CallHook
+from celeriac_workers.tools.options import ToolOptions, check_name, check_options
 from celeriac_workers.tools.toolbox import ToolSource
 
 T = TypeVar("T")
+Maker = TypeVar("Maker", bound=Callable[[], object])
+OnCall = TypeVar("OnCall", bound=Callable[[CallHook], object])
+OnTurn = TypeVar("OnTurn", bound=Callable[[TurnHook], object])
 
 
-class Celeriac:
+def _add(hooks: list[Any], hook: T) -> T:
+    try:
+        inspect.signature(hook).bind(None)  # type: ignore[arg-type]
+    except TypeError:
+        raise DefinitionError(f"A hook is a function of one argument, which {hook!r} is not.") from None
+    hooks.append(hook)
+    return hook
+
+
+class Celeriac(Queries):
     """
     Args:
         name: Keeps apart the keys and queues of apps that share a Redis.
         url: Redis. Defaults to CELERIAC_URL, then to `celery`'s broker if that is Redis.
         celery: An existing Celery app to run on. None of its settings is changed.
-        client: Makes the SDK client, sync or async, on workers that take turns.
+        client: Makes the SDK client, sync or async, on workers that take turns. It may take the tenant.
         turn_queue: Where turns go. Defaults to `turns`, or to `celery`'s default queue.
         prices: Prices by model, beside or instead of the built-in ones.
         retention: Prune runs this long after they end. By default they stay.
@@ -100,6 +111,8 @@ class Celeriac:
             job_of_task=as_task.job_of,
             describe=registry.describe_worker,
             wait_until_usable=registry.wait_until_usable,
+            agents_queues=registry.agents_queues,
+            close=registry.close_resources,
             retention=age,
         )
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
@@ -174,6 +187,10 @@ class Celeriac:
         description: str = "",
         notify: Any = None,
         results_bytes: int = DEFAULT_RESULTS_BYTES,
+        concurrency: int | None = None,
+        rate: float | str | None = None,
+        priority: int = 0,
+        queue: str | None = None,
         **params: Any,
     ) -> Agent[Any]:
         """Define an agent. Further keywords are Messages API parameters."""
@@ -190,6 +207,15 @@ class Celeriac:
         if not 2000 <= results_bytes <= 2_000_000:
             raise DefinitionError(f"Agent '{name}': results_bytes must be from 2,000 to 2,000,000.")
         resolved = registry.resolve(name, tools)
+        try:  # They are spelt as a tool's are.
+            paced = check_options({"name": name, "concurrency": concurrency, "rate": rate, "queue": queue})
+        except DefinitionError as error:
+            raise DefinitionError(str(error).replace("Tool", "Agent", 1)) from None
+        limit = Limit(f"agent/{name}", paced.concurrency, *paced.rate or (None, None))
+        registry.keep_queues_apart(
+            queue, {"tools", *(tool.options.queue for tool in registry.toolbox.tools.values())}
+        )
+        registry.declare_queue(queue)
         setup = Setup(
             model=model,
             params=check_params(name, params, AgentOptions.__annotations__),
@@ -199,6 +225,8 @@ class Celeriac:
             allows=registry.toolbox.checker(resolved),
             list_sources=registry.toolbox.list_sources,
             queue_for=registry.queue_for,
+            call_hooks=registry.call_hooks,
+            turn_hooks=registry.turn_hooks,
         )
         definition = Definition(
             name=name,
@@ -209,6 +237,9 @@ class Celeriac:
             budget=budget or Budget(),
             results_bytes=results_bytes,
             notify=None if notify is None else notices.freeze(notify),
+            limits=(limit,) if paced.concurrency or paced.rate else (),
+            priority=inputs.check_priority(DefinitionError, priority),
+            queue=queue,
         )
         if definition.budget.usd and (unpriced := definition.unpriced_model()):
             raise DefinitionError(
@@ -218,35 +249,22 @@ class Celeriac:
         registry.agents[name] = Agent(definition, registry, registry.starter)
         return registry.agents[name]
 
-    def run(self, id: str) -> Run[Any]:
-        return self._handle(engine_loop.wait(self.store.runs.get(inputs.check_id(id))))
+    def resource(self, function: Maker) -> Maker:
+        """Tools that are defined later get what it returns or yields, by a parameter of that type."""
+        self.registry.add_resource(function)
+        return function
 
-    async def arun(self, id: str) -> Run[Any]:
-        return self._handle(await engine_loop.wait_async(self.store.runs.get(inputs.check_id(id))))
+    def before_call(self, hook: OnCall) -> OnCall:
+        return _add(self.registry.call_hooks.before, hook)
 
-    def runs(
-        self, *, status: str | None = None, agent: str | None = None, limit: int = 100, offset: int = 0
-    ) -> list[Run[Any]]:
-        """Those that need a person first, then the newest."""
-        records, _ = engine_loop.wait(
-            self.store.listing.page(Filter(agent, read_status(status) if status else None), offset, limit)
-        )
-        return [self._handle(record) for record in records]
+    def after_call(self, hook: OnCall) -> OnCall:
+        return _add(self.registry.call_hooks.after, hook)
 
-    def import_run(self, exported: str) -> Run[Any]:
-        """Put back what `run.export()` gave. A run that was live comes back paused."""
-        inputs.expect(InvalidInput, exported=(exported, str))
-        family = read_export(exported)
-        engine_loop.wait(self.store.imports.restore(family))
-        return self.run(family[0].run.id)
+    def before_turn(self, hook: OnTurn) -> OnTurn:
+        return _add(self.registry.turn_hooks.before, hook)
 
-    def prune(self, *, older_than: timedelta | float | str | None = None, status: str | None = None) -> int:
-        """Delete ended runs, with their sub-agents. Returns how many."""
-        if older_than is None and status is None:
-            raise InvalidInput("Say which runs to prune: give older_than=, status= or both.")
-        return engine_loop.wait(
-            self.store.runs.prune(inputs.read_age(older_than or 0), read_status(status) if status else None)
-        )
+    def after_turn(self, hook: OnTurn) -> OnTurn:
+        return _add(self.registry.turn_hooks.after, hook)
 
     @contextlib.contextmanager
     def local(
@@ -274,18 +292,11 @@ class Celeriac:
             self._disconnect()
             self.binding, self._local_url = binding, previous_url
 
-    @property
-    def store(self) -> RunStore:
-        return self.registry.store()
-
     def _disconnect(self) -> None:
         self.binding.disconnect()
         if claude := self.registry.claude.peek():
             engine_loop.wait(claude.close())
             self.registry.claude.reset()
-
-    def _handle(self, run: RunDoc) -> Run[Any]:
-        return self.registry.handle(run.id, run.agent)
 
     def given_url(self) -> str | None:
         """None if the app would use a private Redis."""

@@ -48,6 +48,7 @@ class Pending(msgspec.Struct):
     request: str
     """In Celery's JSON, which keeps the dates and the like of other tasks' arguments."""
     expires: float | None = None
+    settings: str = "{}"
 
 
 class HiddenRequest(Request):
@@ -152,7 +153,15 @@ def _pending(
         if result is not None
     ]
     prompt = [*given["prompt"], *results]
-    return Pending(task_id, given["agent"], prompt, given["context"], celery_json.dumps(request), expires)
+    return Pending(
+        task_id,
+        given["agent"],
+        prompt,
+        given["context"],
+        celery_json.dumps(request),
+        expires,
+        given.get("settings", "{}"),
+    )
 
 
 def _round_of(task_id: str) -> str:

@@ -10,6 +10,8 @@ class _Event(msgspec.Struct, tag_field="type", kw_only=True):
     """Counts from 1 within a run. Pass the last one seen as `after=` to go on from there."""
     at: int
     """Milliseconds since 1970."""
+    run_id: str | None = None
+    """Set on a sub-agent's event, which then has the `id` of the last event of the run that is followed."""
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -26,6 +28,30 @@ class Text(_Event, tag="text"):
 
     type: ClassVar[Literal["text"]] = "text"
     text: str
+
+
+class Thinking(_Event, tag="thinking"):
+    """A piece of Claude's thinking, where the request asks the API to show it."""
+
+    type: ClassVar[Literal["thinking"]] = "thinking"
+    text: str
+
+
+class Citation(_Event, tag="citation"):
+    """A source of the text that follows, in the API's form."""
+
+    type: ClassVar[Literal["citation"]] = "citation"
+    citation: dict[str, Any]
+
+
+class ServerTool(_Event, tag="server_tool"):
+    """Claude has called one of the API's own tools or, with `done`, has its result."""
+
+    type: ClassVar[Literal["server_tool"]] = "server_tool"
+    call_id: str
+    name: str
+    arguments: Any = None
+    done: bool = False
 
 
 class Discarded(_Event, tag="discarded"):
@@ -57,6 +83,7 @@ class CallEvent(_Event, kw_only=True):
 
 class CallQueued(CallEvent, tag="call_queued"):
     type: ClassVar[Literal["call_queued"]] = "call_queued"
+    arguments: Any = None
 
 
 class CallStarted(CallEvent, tag="call_started"):
@@ -73,6 +100,9 @@ class CallProgress(CallEvent, tag="call_progress"):
 class CallWaiting(CallEvent, tag="call_waiting"):
     type: ClassVar[Literal["call_waiting"]] = "call_waiting"
     why: str
+    arguments: Any = None
+    child: str | None = None
+    """The run that it waits for."""
     sub_agent: str | None = None
     sub_run: str | None = None
     """The agent and the run, if the call is a sub-agent's."""
@@ -86,6 +116,9 @@ class CallEnded(CallEvent, tag="call_ended"):
 Event = (
     StatusChanged
     | Text
+    | Thinking
+    | Citation
+    | ServerTool
     | Discarded
     | Reply
     | Message

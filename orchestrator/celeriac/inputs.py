@@ -1,9 +1,12 @@
 """What callers hand in: prompts, ids, context and ages. All is checked here, before anything is stored."""
 
+import contextlib
 import json
 import re
+import time
+import uuid
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 from types import NoneType
 from typing import Any, get_args
 
@@ -20,6 +23,7 @@ MAX_PROMPT_BYTES = 15_000_000
 MAX_PROMPT_ATTACHMENTS = 100
 LIMITS = f"the limit of {MAX_PROMPT_BYTES // 10**6} MB and {MAX_PROMPT_ATTACHMENTS} attachments"
 MAX_CONTEXT_BYTES = 1_000_000
+MAX_LABELS = 20
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _AGE = re.compile(r"(\d*\.?\d+) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)")
 
@@ -142,3 +146,52 @@ def expect(error: type[Exception], **given: tuple[object, Any]) -> None:
         if not isinstance(value, kind):
             wanted = " or ".join(k.__name__ for k in get_args(kind) or [kind] if k is not NoneType)
             raise error(f"{name}= takes {wanted}, not {type(value).__name__}.")
+
+
+def check_tenant(tenant: object) -> str | None:
+    if tenant is None:
+        return None
+    text = str(tenant) if isinstance(tenant, str | int | uuid.UUID) else ""
+    if not 0 < len(text) <= 200 or not text.isprintable():
+        raise InvalidInput(f"{tenant!r} cannot name a tenant. Use an id of 1 to 200 printable characters.")
+    return text
+
+
+def check_labels(labels: Mapping[str, object] | None) -> dict[str, str]:
+    expect(InvalidInput, labels=(labels, Mapping | None))
+    given = (labels or {}).items()
+    plain = {str(name): str(value) for name, value in given if isinstance(value, str | int | uuid.UUID)}
+    fits = all(
+        0 < len(name) <= 200 >= len(value) and (name + value).isprintable() for name, value in plain.items()
+    )
+    if not fits or not len(given) == len(plain) <= MAX_LABELS:
+        raise InvalidInput(
+            f"labels= takes up to {MAX_LABELS} names, each with text or an id of up to 200 printable "
+            "characters."
+        )
+    return plain
+
+
+def check_priority(error: type[Exception], priority: object) -> int:
+    if not isinstance(priority, int) or abs(priority) > 1000:
+        raise error(f"priority={priority!r} is no priority. Give a whole number from -1000 to 1000.")
+    return int(priority)
+
+
+def read_since(since: date | timedelta | str | None) -> float:
+    """In seconds since 1970. A date or a time with no zone is in UTC."""
+    if isinstance(since, str):
+        with contextlib.suppress(ValueError):
+            since = datetime.fromisoformat(since.strip().upper().replace("/", "-"))
+    if isinstance(since, date):
+        moment = since if isinstance(since, datetime) else datetime(since.year, since.month, since.day)
+        return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 0)
+    if (
+        since is None
+        or isinstance(since, timedelta)
+        or (isinstance(since, str) and _AGE.fullmatch(since.strip().lower()))
+    ):
+        return 0 if since is None else max(time.time() - read_age(since), 0)
+    raise InvalidInput(
+        f"since={since!r} is no time. Give a date, year first, as in 2030-01-31, or an age such as 7d."
+    )

@@ -1,12 +1,25 @@
-"""The keywords of `app.agent`, for editors and type checkers."""
+"""The keywords of `app.agent` and of `start`, for editors and type checkers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
+from uuid import UUID
 
 from celeriac.store.budgets import Budget
 
 System = str | Sequence[Mapping[str, Any]]
 _Object = Mapping[str, Any] | None
+
+
+class RunOptions(TypedDict, total=False):
+    """What a run can have in place of its agent's settings. None leaves one as it is."""
+
+    tenant: str | int | UUID | None
+    labels: Mapping[str, str | int | UUID] | None
+    system: System | None
+    tools: Sequence[Any] | None
+    model: str | None
+    budget: Budget | None
+    priority: int | None
 
 
 class AgentOptions(TypedDict, total=False):
@@ -17,6 +30,10 @@ class AgentOptions(TypedDict, total=False):
     description: str
     notify: Any
     results_bytes: int
+    concurrency: int | None
+    rate: float | str | None
+    priority: int
+    queue: str | None
 
     # The Messages API's own parameters.
     max_tokens: int

@@ -1,10 +1,13 @@
 """An app's tools and agents: checking them as they are defined, and finding the code for a job."""
 
+import asyncio
 import importlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from celeriac import as_task, notebooks
 from celeriac.agent import Agent
@@ -15,9 +18,11 @@ from celeriac.builtins.sleep import make_sleep, sleep
 from celeriac.claude.client import Claude, ClientFactory, has_credentials
 from celeriac.claude.output import OutputType
 from celeriac.claude.tools import check as check_tools
-from celeriac.errors import DefinitionError
+from celeriac.errors import DefinitionError, InvalidInput, NotFound
 from celeriac.runs.run import Run
+from celeriac.settings import Settings, ToolName
 from celeriac.store.run_store import RunStore
+from celeriac.store.schema import RunDoc
 from celeriac.turn.plan import BATCH_TOOL
 from celeriac.turn.setup import withdrawn
 from celeriac.turn.turn import take_turn
@@ -26,9 +31,10 @@ from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.celery.task_tools import TaskTool, is_task
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind
-from celeriac_workers.engine.verdicts import Failed, Verdict
-from celeriac_workers.loops import PerProcess
-from celeriac_workers.tools import call
+from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
+from celeriac_workers.loops import PerProcess, engine_loop
+from celeriac_workers.tools import call, resources
+from celeriac_workers.tools.hooks import Hooks
 from celeriac_workers.tools.options import Queue, check_name, client_side_name
 from celeriac_workers.tools.tool import Rules, Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
@@ -38,6 +44,8 @@ class Registry:
     def __init__(self, binding: Callable[[], Binding], attached_celery: Any, client: ClientFactory) -> None:
         self.toolbox = Toolbox(reserved=frozenset([BATCH_TOOL]))
         self.agents: dict[str, Agent[Any]] = {}
+        self.call_hooks, self.turn_hooks = Hooks(), Hooks()
+        self.resources: dict[Any, resources.Resource] = {}
         self.client = client
         self.claude = PerProcess(lambda: Claude(self.client))
         self.binding, self._attached_celery = binding, attached_celery
@@ -56,9 +64,33 @@ class Registry:
         return self._store
 
     def handle(self, run_id: str, agent: str) -> Run[Any]:
-        return Run(self.store, run_id, agent, self._output_of)
+        return Run(self, run_id, agent)
+
+    def add_resource(self, function: Callable[[], Any]) -> None:
+        resource = resources.Resource(function)
+        if not self._is_defined_again("resource", resource.name) and resource.type in self.resources:
+            raise DefinitionError(
+                f"Two resources have the type {resource.type}. Give one a class of its own."
+            )
+        for tool in self.toolbox.tools.values():
+            if resource.type in getattr(tool.parameters, "hints", ()):
+                raise DefinitionError(
+                    f"Define the resource '{resource.name}' before the tool '{tool.name}', which takes it."
+                )
+        self.resources[resource.type] = resource
+
+    def close_resources(self) -> None:
+        for resource in reversed(self.resources.values()):
+            resource.close()
 
     def add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
+        scope = resources.in_scope.set(self.resources)
+        try:
+            return self._add_tool(origin, options)
+        finally:
+            resources.in_scope.reset(scope)
+
+    def _add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
         if isinstance(origin, Agent):
             about = (
                 origin.definition.description
@@ -73,6 +105,7 @@ class Registry:
             tool = Tool.from_beta_tool(origin, options)
         else:
             tool = Tool.from_function(origin, options)
+        self.keep_queues_apart(tool.options.queue, self.agents_queues())
         if self._is_defined_again("tool", tool.name) and tool.name in self.toolbox.tools:
             tool = self.toolbox.replace(tool, origin)
             for agent in self.agents.values():
@@ -92,6 +125,16 @@ class Registry:
             self._sites[kind, name] = site
         return again
 
+    def agents_queues(self) -> set[str]:
+        return {queue for agent in self.agents.values() if (queue := agent.definition.queue)}
+
+    def keep_queues_apart(self, queue: object, others: Collection[object]) -> None:
+        """On our pool a queue has the slots of turns or those of tools."""
+        if queue and queue in others and self._attached_celery is None:
+            raise DefinitionError(
+                f"The queue '{queue}' would hold both an agent's turns and tools. Give one another."
+            )
+
     def declare_queue(self, queue: str | Queue | None) -> None:
         if queue is not Queue.TURNS:
             self.binding().declare_queue(queue)
@@ -100,7 +143,7 @@ class Registry:
         named = {tool.options.queue for tool in self.toolbox.tools.values()} | {
             s.queue for s in self.toolbox.sources
         }
-        for queue in named:
+        for queue in named | self.agents_queues():
             self.declare_queue(queue)
 
     def resolve(self, agent: str, entries: Sequence[Any]) -> list[Tool | ToolSource | dict[str, Any]]:
@@ -132,6 +175,42 @@ class Registry:
         resolved += [tool for tool in bound if tool not in resolved]
         check_tools(agent, [tool.definition for tool in resolved if isinstance(tool, Tool)])
         return [*resolved, self._read_result]
+
+    def name_tools(self, entries: Sequence[Any]) -> list[ToolName]:
+        """A run's `tools=`. Workers have only those that the app defines."""
+        names: list[ToolName] = []
+        for entry in entries:
+            tool = self.toolbox.tools.get(entry) if isinstance(entry, str) else self.toolbox.made_from(entry)
+            places = [at for at, source in enumerate(self.toolbox.sources) if source is entry]
+            if isinstance(entry, Mapping) or places:
+                names.append(places[0] if places else dict(entry))
+            elif tool and entry is not None:
+                names.append(tool.name)
+            else:
+                name = getattr(entry, "__name__", entry)
+                raise InvalidInput(
+                    f"{name!r} is no tool of this app, so no worker has it. Define it with app.tool."
+                )
+        return names
+
+    def find_tools(self, agent: str, names: list[ToolName]) -> list[Tool | ToolSource | dict[str, Any]]:
+        sources = list(self.toolbox.sources)
+        return self.resolve(
+            agent, [sources[n] if isinstance(n, int) else n for n in names if n != self._read_result.name]
+        )
+
+    def tool_named(self, name: str) -> Tool | None:
+        """May block, while MCP servers list theirs."""
+        if name not in self.toolbox.tools:
+            self.toolbox.list_sources()
+        return self.toolbox.tools.get(name)
+
+    async def upgrade(self, run: RunDoc) -> None:
+        if run.agent not in self.agents:
+            raise NotFound(
+                f"This app has no agent '{run.agent}' to upgrade run {run.id} to. Import it first."
+            )
+        await self.agents[run.agent].upgrade(run)
 
     def _of_the_api(self, agent: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         kind = entry.get("type") or "custom"
@@ -193,37 +272,60 @@ class Registry:
         """Those that its jobs go to."""
         binding = self.binding()
         named = {self.queue_for(tool.rules()) for tool in self.toolbox.tools.values()}
-        return named | {binding.queue(source.queue or "") for source in self.toolbox.sources}
+        return (
+            named
+            | binding.turn_queues
+            | {binding.queue(source.queue or "") for source in self.toolbox.sources}
+        )
 
     def start_pending(self, pending: as_task.Pending) -> str:
         context = json.loads(pending.context) if pending.context else None
-        return self.agents[pending.agent].start(pending.prompt, id=pending.id, context=context).id
+        own = msgspec.json.decode(pending.settings, type=Settings)
+        return self.agents[pending.agent].start_with(own, pending.prompt, pending.id, context).id
 
     async def wait_until_usable(self) -> None:
         await self.store().patient.wait_until_usable()
 
     def describe_worker(self, queues: list[str]) -> dict[str, Any]:
         about: dict[str, Any] = {"tools": list(self.toolbox.tools), "agents": list(self.agents)}
-        if self.agents and self.binding().turn_queue in queues:
+        if any(agent.queue in queues for agent in self.agents.values()):
             importlib.import_module("anthropic")  # Now, so that the first turn does not stall the loop.
             about["has_key"] = has_credentials(self.client)
         return about
 
-    def _output_of(self, agent: str) -> OutputType | None:
+    def output_of(self, agent: str) -> OutputType | None:
         return self.agents[agent].definition.setup.output if agent in self.agents else None
 
     def _refusal(self, tool: Tool, claim: Claim[Any]) -> Verdict | None:
         """A call may have waited for days, and a deploy taken its tool from the agent meanwhile."""
         agent = self.agents.get(claim.grant.agent)
-        if agent and not agent.definition.setup.allows(tool.name):
+        if agent and not claim.grant.own_tools and not agent.definition.setup.allows(tool.name):
             return Failed(withdrawn(tool.name), "Withdrawn", "invalid")
         return None
 
     def _call(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        return self._refusal(tool, claim) or call.run(tool, self._report_progress, claim)
+        if claim.grant.in_review:
+            return self._review(tool, claim)
+        return self._refusal(tool, claim) or call.run(tool, self._report_progress, self.call_hooks, claim)
 
     async def _call_async(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        return self._refusal(tool, claim) or await call.run_async(tool, self._report_progress, claim)
+        if claim.grant.in_review:
+            return await asyncio.to_thread(self._review, tool, claim)
+        return self._refusal(tool, claim) or await call.run_async(
+            tool, self._report_progress, self.call_hooks, claim
+        )
+
+    def _review(self, tool: Tool, claim: Claim[Any]) -> Verdict:
+        async def load() -> Returned:
+            calls = self.store().patient.calls
+            job = await calls.job(claim.job)
+            return (
+                Returned(*[await calls.value(job, value) for value in ("out", "media")])
+                if job
+                else Returned(b"null")
+            )
+
+        return call.review(tool, self.call_hooks, claim, engine_loop.wait(load()))
 
     def _report_progress(self, claim: Claim[Any], message: str) -> None:
         self.store().turns.report_progress(claim, message)

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from celeriac import Budget, Celeriac, Context, sleep
 from support.shop import note, task
 
-MOST_AT_ONCE = {"pair": 2, "tenantA": 1, "tenantB": 1, "keyA": 1, "keyB": 1, "late": 2}
+MOST_AT_ONCE = {"pair": 2, "tenantA": 1, "tenantB": 1, "late": 2}
+MOST_AT_ONCE |= {f"key{key}{tenant}": 1 for key in "AB" for tenant in "AB"}
 RATE = 20
 UNSAFE = ("plain", "pair", "tenant", "keyed", "keyed_gated", "gated", "late")
 FEW_TURNS = 6
@@ -38,8 +39,10 @@ def make(url=None):
     def webhook(context: Context, tag: str) -> str:
         return context.defer()
 
+    app.before_call(lambda call: None)
+    app.after_call(lambda call: None)
     tools = [*options, flaky, webhook, sleep]
-    helper = app.agent("helper", tools=tools)
+    helper = app.agent("helper", tools=tools, concurrency=4)
     app.tool(helper, concurrency=3)
     return SimpleNamespace(
         app=app,

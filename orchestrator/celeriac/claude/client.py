@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -16,18 +19,29 @@ from celeriac.claude.request import Request
 from celeriac_workers.loops import spawn
 from celeriac_workers.tools.tool import digest
 
-ClientFactory = Callable[[], Any]
+ClientFactory = Callable[[], Any] | Callable[[Any], Any]
 OnEvent = Callable[[dict[str, Any]], None]
 OnHeaders = Callable[[Mapping[str, str]], None]
 _CREDENTIALS = ("api_key", "auth_token", "aws_access_key", "aws_profile", "project_id", "workspace_id")
 _REGIONAL_MODEL = re.compile(r"(^|/)(?!global\.)[a-z-]+\.anthropic\.")
 _MODELS_TIMEOUT = 3
+_TENANTS_CLIENT_LASTS, _MOST_CLIENTS = 300, 1000
 
 
 def default_client() -> Any:
     import anthropic
 
     return anthropic.AsyncAnthropic()
+
+
+def takes_tenant(factory: ClientFactory) -> bool:
+    """A client's class is a factory too, and all its parameters have defaults."""
+    taken = inspect.signature(factory).parameters.values()
+    return any(
+        p.name == "tenant"
+        or (p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        for p in taken
+    )
 
 
 def has_credentials(factory: ClientFactory) -> bool:
@@ -44,6 +58,7 @@ class Endpoint:
 
         self.client, self._is_async = client, asyncio.iscoroutinefunction(client.post)
         self._is_plain = type(client) in (anthropic.Anthropic, anthropic.AsyncAnthropic)
+        self.made_at = time.monotonic()
         self.address = digest(client.base_url)[:12]
         self._credential = [self.address, *(getattr(client, name, None) for name in _CREDENTIALS)]
         given = (value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta")
@@ -101,33 +116,47 @@ class Claude:
     """A process's client, and what it has been told of models. The SDK is imported only if it takes turns."""
 
     def __init__(self, factory: ClientFactory) -> None:
-        self._factory = factory
-        self._endpoint: Endpoint | None = None
-        self._making = asyncio.Lock()
+        self._factory: Callable[..., Any] = factory
+        self._by_tenant = takes_tenant(factory)
+        self._endpoints: dict[str | None, asyncio.Future[Endpoint]] = {}
         self._described: dict[tuple[str, str], asyncio.Future[Facts]] = {}
 
-    def forget_client(self) -> None:
-        """So that the next request reads its credentials afresh."""
-        self._endpoint = None
+    def forget_client(self, tenant: str | None) -> None:
+        """So that the next request reads its credentials afresh. The SDK closes a client that is dropped."""
+        self._endpoints.pop(tenant if self._by_tenant else None, None)
 
     async def close(self) -> None:
-        endpoint, self._endpoint = self._endpoint, None
-        if endpoint and asyncio.iscoroutinefunction(endpoint.client.close):
-            await endpoint.client.close()
+        made, self._endpoints = self._endpoints.values(), {}
+        for client in [one.result().client for one in made if one.done() and not one.exception()]:
+            if asyncio.iscoroutinefunction(client.close):
+                await client.close()
 
-    async def endpoint(self) -> Endpoint:
-        if self._endpoint:
-            return self._endpoint
-        async with self._making:
-            try:
-                # In a thread, since it is the user's code. The SDK's retries would sleep in a slot; ours
-                # wait in Redis.
-                self._endpoint = self._endpoint or await asyncio.to_thread(
-                    lambda: Endpoint(self._factory().with_options(max_retries=0))
-                )
-            except Exception as error:
-                raise NoClient(repr(error)) from error
-            return self._endpoint
+    async def endpoint(self, tenant: str | None) -> Endpoint:
+        tenant = tenant if self._by_tenant else None
+        making = self._endpoints.get(tenant)
+        if making is None or (making.done() and self._is_spent(making)):
+            self._endpoints.pop(tenant, None)
+            if len(self._endpoints) >= _MOST_CLIENTS:
+                del self._endpoints[next(iter(self._endpoints))]
+            making = self._endpoints[tenant] = asyncio.ensure_future(asyncio.to_thread(self._make, tenant))
+        return making.result() if making.done() else await asyncio.shield(making)
+
+    def _is_spent(self, made: "asyncio.Future[Endpoint]") -> bool:
+        """A tenant may change its key at any time."""
+        if made.exception():
+            return True
+        return self._by_tenant and time.monotonic() - made.result().made_at > _TENANTS_CLIENT_LASTS
+
+    def _make(self, tenant: str | None) -> Endpoint:
+        """In a thread, since it is the user's code. The SDK's retries would sleep in a slot; ours wait
+        in Redis."""
+        try:
+            named = "tenant" in inspect.signature(self._factory).parameters
+            factory = partial(self._factory, tenant=tenant) if named else self._factory
+            client = factory(tenant) if self._by_tenant and not named else factory()
+            return Endpoint(client.with_options(max_retries=0))
+        except Exception as error:
+            raise NoClient(repr(error)) from error
 
     async def facts(self, endpoint: Endpoint, model: str) -> Facts:
         if (asked := self._described.get((endpoint.address, model))) is None:

@@ -52,7 +52,9 @@ class Reply:
         """What has arrived of the open block's text, thinking or input."""
         self.is_open = False
         self.malformed = False
-        self.unreported_text: list[str] = []
+        self.news: list[dict[str, Any]] = []
+        """Events for watchers, since they were last taken. The `text` of one is a list of pieces."""
+        self._unannounced: Block | None = None
         self._field = ""
 
     @property
@@ -88,18 +90,38 @@ class Reply:
         self._close()
         self.blocks.append(block)
         if block.get("type") == "text":
-            self.unreported_text.append(block.get("text", ""))
+            self._say("text", block.get("text", ""))
+            self.news += ({"type": "citation", "citation": one} for one in block.get("citations") or ())
+        elif block.get("type") == "thinking":
+            self._say("thinking", block.get("thinking", ""))
+        elif block.get("type") in _SERVER_CALLS:
+            self._unannounced = block
+        elif use := block.get("tool_use_id"):
+            name = next((one["name"] for one in self.blocks if one.get("id") == use), None)
+            name = name or block["type"].removesuffix("_tool_result")
+            self.news.append({"type": "server_tool", "call_id": use, "name": name, "done": True})
         elif block.get("type") == "fallback":
             self.model, self.malformed = block["to"]["model"], False
+
+    def _say(self, kind: str, text: str) -> None:
+        if text and self.news and self.news[-1]["type"] == kind:
+            self.news[-1]["text"].append(text)
+        elif text:
+            self.news.append({"type": kind, "text": [text]})
+
+    def take_news(self) -> list[str]:
+        news, self.news = self.news, []
+        return [dump(one | {"text": "".join(one["text"])} if "text" in one else one).decode() for one in news]
 
     def _add(self, delta: dict[str, Any]) -> None:
         if field := _PIECES.get(delta["type"]):
             self._field = field
             self.pieces.append(delta[field])
-            if field == "text":
-                self.unreported_text.append(delta[field])
+            if field != "partial_json":
+                self._say(field, delta[field])
         elif delta["type"] == "citations_delta":
             self.blocks[-1]["citations"] = [*(self.blocks[-1].get("citations") or ()), delta["citation"]]
+            self.news.append({"type": "citation", "citation": delta["citation"]})
         else:  # A signature, a summary, or something newer: its fields are the block's.
             self.blocks[-1] |= {key: value for key, value in delta.items() if key != "type"}
 
@@ -112,6 +134,9 @@ class Reply:
                 self.malformed = True
         elif text:
             self.blocks[-1][self._field] = self.blocks[-1].get(self._field, "") + text
+        if use := self._unannounced:
+            self._unannounced, about = None, {"name": use["name"], "arguments": use.get("input")}
+            self.news.append({"type": "server_tool", "call_id": use["id"], **about})
 
     @property
     def kept(self) -> list[Block]:

@@ -80,7 +80,9 @@ def _queues(app: Celeriac, fleet: list[Worker], used: list[str]) -> Iterator[Fin
     registry = app.registry
     needs: dict[str, list[str]] = {queue: [] for queue in used}
     if registry.agents:
-        needs = {app.binding.turn_queue: list(registry.agents)}
+        needs = {}
+        for agent in registry.agents.values():
+            needs.setdefault(agent.queue, []).append(agent.name)
         for tool in registry.toolbox.tools.values():
             needs.setdefault(registry.queue_for(tool.rules()), []).append(tool.name)
     if not (fleet or needs):

@@ -35,7 +35,7 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
         while True:
             try:
                 batch = engine_loop.wait(
-                    asyncio.wait_for(waiting.next_events(store, run.id, seen, True), _QUIET)
+                    asyncio.wait_for(waiting.next_events(store, waiting.Cursor(run.id, seen), True), _QUIET)
                 )
             except TimeoutError:
                 view.explain(

@@ -7,8 +7,10 @@ from typing import IO, Any
 import click
 
 from celeriac.cli.running import decode
-from celeriac.cli.target import Target, as_json, find_run, targeted
+from celeriac.cli.target import Target, as_json, find_run, targeted, whose
 from celeriac.errors import NotFound
+
+_since = click.option("--since", help="A date such as 2030-01-31, or an age such as 7d.")
 
 
 def _print_json(value: Any) -> None:
@@ -20,24 +22,21 @@ def _print_json(value: Any) -> None:
 @click.command()
 @click.option("--status", help="running, waiting, paused, done, failed or cancelled.")
 @click.option("--agent")
+@whose
+@_since
 @click.option("-n", "--limit", type=click.IntRange(1), default=30, show_default=True)
 @click.option("--offset", type=click.IntRange(0), default=0)
 @as_json
 @targeted
-def runs(
-    target: Target, status: str | None, agent: str | None, limit: int, offset: int, as_json: bool
-) -> None:
+def runs(target: Target, limit: int, offset: int, as_json: bool, **which: Any) -> None:
     """List runs: those that need a person, then the newest."""
     from celeriac.cli.display import print_table
-    from celeriac.store.listing import Filter
-    from celeriac.store.records import read_status
+    from celeriac.queries import read_filter
     from celeriac.views.format import cost, duration
     from celeriac_workers.loops import engine_loop
 
     with target.opened() as app:
-        records, total = engine_loop.wait(
-            app.store.listing.page(Filter(agent, read_status(status) if status else None), offset, limit)
-        )
+        records, total = engine_loop.wait(app.store.listing.page(read_filter(**which), offset, limit))
     if as_json:
         return _print_json([record.info() for record in records])
     now = time.time() * 1000
@@ -129,14 +128,55 @@ def import_(target: Target, file: IO[bytes]) -> None:
 @click.command()
 @click.option("--older-than", metavar="AGE", help="Since they ended, such as 30d or 12h.")
 @click.option("--status", help="done, failed or cancelled.")
+@whose
 @targeted
-def prune(target: Target, older_than: str | None, status: str | None) -> None:
+def prune(target: Target, **which: Any) -> None:
     """Delete ended runs, with their sub-agents."""
-    if not (older_than or status):
-        raise click.UsageError("Say which runs to prune, with --older-than, --status or both.")
+    if not any(which.values()):
+        raise click.UsageError("Say which runs to prune, with --older-than, --status, --tenant or --label.")
     with target.opened() as app:
-        count = app.prune(older_than=older_than, status=status)
+        count = app.prune(**which)
     click.echo(f"Pruned {count:,} run{'s' * (count != 1)}.")
 
 
-COMMANDS = [runs, show, export, import_, prune]
+@click.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@whose
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before deleting by tenant or label.")
+@targeted
+def delete(target: Target, run_id: str | None, yes: bool, **which: Any) -> None:
+    """Stop and remove a run, or all of a tenant or a label, with their sub-agents."""
+    if bool(run_id) == any(which.values()):
+        raise click.UsageError("Name a run, or else give --tenant or --label.")
+    with target.opened() as app:
+        if run_id:
+            find_run(app, run_id).delete()
+        elif not yes:
+            click.confirm(
+                f"Delete {app.count(**which):,} runs and sub-agents for good?", abort=True, err=True
+            )
+        count = 1 if run_id else app.delete(**which)
+    click.echo(f"Deleted {count:,} run{'s' * (count != 1)}.")
+
+
+@click.command()
+@click.option("--tenant")
+@click.option("--agent")
+@_since
+@as_json
+@targeted
+def usage(target: Target, as_json: bool, **which: Any) -> None:
+    """Show tokens and dollars by day, tenant and agent. Days are UTC's."""
+    from celeriac.cli.display import print_table
+    from celeriac.views.format import cost, spent
+
+    with target.opened() as app:
+        report = app.usage(**which)
+    if as_json:
+        return _print_json(list(report))
+    rows = ([row.day, row.tenant or "", row.agent, row.turns, f"{row.tokens:,}", cost(row)] for row in report)
+    print_table(["Day", "Tenant", "Agent", "Turns", "Tokens", "Cost"], rows)
+    click.echo(f"In all: {spent(report.total)}", err=True)
+
+
+COMMANDS = [runs, show, export, import_, prune, delete, usage]

@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from celeriac.cli.target import Target, as_json, find_run, targeted
+from celeriac.cli.target import Target, as_json, find_run, targeted, whose
 from celeriac.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def _served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
 @from_file
 @click.option("--id", "run_id", help="The run's id. The same id twice starts one run.")
 @click.option("--context", help="A JSON object for tools, which Claude does not see.")
+@whose
 @click.option("-d", "--detach", is_flag=True, help="Print the run's id and leave.")
 @as_json
 @targeted
@@ -67,6 +68,7 @@ def run(
     context: str | None,
     detach: bool,
     as_json: bool,
+    **owner: Any,
 ) -> None:
     """Start a run and follow it.
 
@@ -87,7 +89,7 @@ def run(
                 click.echo(
                     "That id is taken, so the prompt is not used. `celeriac send` continues a run.", err=True
                 )
-        return agents[agent].start(text, id=run_id, context=data)
+        return agents[agent].start(text, id=run_id, context=data, **owner)
 
     if detach:
         with target.opened(create=True):

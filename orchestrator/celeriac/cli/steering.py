@@ -44,11 +44,14 @@ def _pending_call(run: "Run[Any]", given: str | None) -> str:
 @_run
 @click.argument("text", required=False)
 @from_file
+@click.option(
+    "--interrupt", is_flag=True, help="Stop the reply and the waiting calls, so that Claude reads it now."
+)
 @targeted
-def send(target: Target, run_id: str, text: str | None, file: IO[bytes] | None) -> None:
+def send(target: Target, run_id: str, text: str | None, file: IO[bytes] | None, interrupt: bool) -> None:
     """Send a message. A run that has ended goes on."""
     with _changing(target, run_id) as run:
-        run.send(read_text(text, file))
+        run.send(read_text(text, file), interrupt=interrupt)
 
 
 @click.command()

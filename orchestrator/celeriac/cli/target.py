@@ -127,3 +127,15 @@ def _own_frames(error: Exception) -> str:
         f for f in shown.stack if "importlib" not in f.filename and not f.filename.startswith(ours)
     ]
     return "".join(shown.format()).rstrip()
+
+
+def whose(command: Callable[..., None]) -> Callable[..., None]:
+    """The options `tenant` and `labels`."""
+
+    def read(_: object, __: object, given: tuple[str, ...]) -> dict[str, str]:
+        from celeriac.views.typed import read_labels
+
+        return read_labels(given) if given else {}
+
+    labels = click.option("--label", "labels", metavar="NAME=VALUE", multiple=True, callback=read)
+    return click.option("--tenant")(labels(command))

@@ -26,6 +26,7 @@ _REASONS = {
     "order": "an earlier call of this turn has the same key",
     "limit": "at its concurrency or rate limit",
     "budget": "turns under way have reserved the rest of the budget",
+    "tenant": "turns under way have reserved the rest of its tenant's budget",
     "cache": "a sibling is filling the prompt cache",
     "api": "the API is limiting this fleet",
     "paused": "held until the run is resumed",
@@ -83,13 +84,15 @@ async def why_waiting(
 
     def reason(job: JobDoc) -> str | None:
         queue = store.fleet.queue_name(job.queue)
-        if job.state == "queued" or job.why == "window":
+        if job.state == "queued" or job.why in ("window", "share"):
             if job.queue not in served:
                 return f"no worker on queue {queue}"
             if job.passes:
                 return f"no worker on queue {job.queue} has '{job.name}' yet"
             return (
-                f"{FREE_SLOT} on queue {queue}" if store.now - (job.sent or store.now) >= _STILL_FOR else None
+                f"{FREE_SLOT} on queue {queue}"
+                if store.now - (job.sent or (job.created if job.why == "share" else store.now)) >= _STILL_FOR
+                else None
             )
         if job.why == "sleep" and job.due:
             return f"asleep until {moment(job.due):%Y-%m-%d %H:%M:%S} UTC"

@@ -14,7 +14,7 @@ from celeriac_workers import telemetry
 from celeriac_workers.guests import slots
 
 # A notice can be lost with its connection, so waiting never relies on one.
-_LOOK_AGAIN, _LOOK_SOON = 5.0, 2.0
+_LOOK_AGAIN, _LOOK_SOON, _LOOK_BELOW = 5.0, 2.0, 0.1
 _ERRORS = {Status.FAILED: RunFailed, Status.CANCELLED: RunCancelled, Status.PAUSED: RunPaused}
 _STARVED_AFTER, _REFUSED_FOR = 10_000, 30_000
 _starved_at = -math.inf
@@ -72,18 +72,53 @@ async def answer(store: RunStore, run_id: str, timeout: float | None, holds_slot
     return state.answer
 
 
+class Cursor:
+    """A place in a run's events and, if wanted, in those of its sub-agents that are at work."""
+
+    def __init__(self, run_id: str, after: int, sub_agents: bool = False) -> None:
+        self.run_id, self.after, self._sub_agents = run_id, after, sub_agents
+        self.below: dict[str, Cursor] = {}
+        self._has_looked = not (after and sub_agents)
+
+    async def read(self, store: RunStore) -> list[events.Event]:
+        if not self._has_looked:  # Those that began before the place from which it goes on.
+            calls = (await store.calls.whole_round((await store.runs.get(self.run_id)).round)).calls
+            self.below = {j.id: Cursor(j.child, 0, True) for j in calls if j.child and j.why == "agent"}
+            self._has_looked = True
+        found = await self._read_below(store, list(self.below.values()))
+        for event in await store.runs.events(self.run_id, self.after):
+            if event.type == "call_waiting" and event.child and self._sub_agents:
+                self.below.setdefault(event.call_id, Cursor(event.child, 0, True))
+            elif event.type == "call_ended" and (ended := self.below.pop(event.call_id, None)):
+                while rest := await self._read_below(store, [ended]):
+                    found += rest
+            self.after = event.id
+            found.append(event)
+        return found
+
+    async def _read_below(self, store: RunStore, cursors: "list[Cursor]") -> list[events.Event]:
+        found = []
+        for cursor, batch in zip(
+            cursors, await asyncio.gather(*(one.read(store) for one in cursors)), strict=True
+        ):
+            for event in batch:
+                event.id, event.run_id = self.after, event.run_id or cursor.run_id
+            found += batch
+        return found
+
+
 async def next_events(
-    store: RunStore, run_id: str, after: int, follow: bool, holds_slot: bool = False
+    store: RunStore, cursor: Cursor, follow: bool, holds_slot: bool = False, forever: bool = False
 ) -> list[events.Event]:
     """Empty once there will be no more, or at once without `follow`."""
     store = store.patient
-    with store.runs.notices(run_id, of_events=True) as notice:
+    with store.runs.notices(cursor.run_id, of_events=True) as notice:
         while True:
             # The status first: a run that has stopped has stored its last event too.
-            moves = (await reasons.state(store, run_id)).run.status.moves_by_itself
-            found = await store.runs.events(run_id, after)
-            if found or not (moves and follow):
+            moves = (await reasons.state(store, cursor.run_id)).run.status.moves_by_itself
+            found = await cursor.read(store)
+            if found or not ((moves or forever) and follow):
                 return found
             if holds_slot:
-                await _refuse_if_starved(store, run_id)
-            await _next(notice, _LOOK_SOON)
+                await _refuse_if_starved(store, cursor.run_id)
+            await _next(notice, _LOOK_BELOW if cursor.below else _LOOK_SOON)

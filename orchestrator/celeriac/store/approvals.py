@@ -66,6 +66,7 @@ class Approvals:
         by: str | None,
         reason: str | None = None,
         outcome: tuple[bytes, bytes] = (b"", b""),
+        arguments: str | None = None,
     ) -> None:
         """`outcome` is the output and the attachments that complete the call."""
         call, _, question = repair(call_id).partition("~")
@@ -78,6 +79,7 @@ class Approvals:
             decision=decision,
             by=repair(by or local_user()),
             reason=repair(reason) if reason else None,
+            arguments=arguments,
             output=output,
             media=media,
         )

@@ -27,11 +27,13 @@ class ExportedJob(Struct, omit_defaults=True, kw_only=True, gc=False):
     name: str
     queue: str = ""
     summary: str = ""
+    shape: str | None = None
     safe: bool = False
     read_only: bool = False
     needs_approval: bool = False
     wants_context: bool = False
     delegates: bool = False
+    reviewed: bool = False
     ask_if_lost: bool = False
     timeout: float | None = None
     soft_timeout: float | None = None
@@ -43,6 +45,7 @@ class ExportedJob(Struct, omit_defaults=True, kw_only=True, gc=False):
     why: str | None = None
     note: str | None = None
     cleared: bool = False
+    in_review: bool = False
     question: int = 0
     decisions: list[DecisionDoc] = []
     due: int | None = None
@@ -101,6 +104,8 @@ class RunFacts(Struct, omit_defaults=True, kw_only=True, gc=False):
     config: RunConfig
     parent: str | None = None
     call: str | None = None
+    tenant: str | None = None
+    labels: dict[str, str] = {}
     trace_context: dict[str, str] | None = None
     paused: str | None = None
     quarantined: bool = False

@@ -152,7 +152,8 @@ def _cut_back(run: ExportedRun, turn: int | None, blocks: list[dict[str, Any]] |
         run.log[tip.reply_at :] = [said for said in reply if msgspec.json.decode(said)["role"] == "assistant"]
     elif turn + 1 < len(run.rounds):
         run.log = run.log[: run.rounds[turn + 1].reply_at]
-    tip.memo = tip.memo.up_to(len(run.log))
+    # An upgrade may have changed the prompt and the tools since.
+    tip.memo = replace(tip.memo, thinking_from=run.rounds[-1].memo.thinking_from).up_to(len(run.log))
     run.rounds, run.events, run.inbox = (
         run.rounds[: turn + 1],
         [],
@@ -164,7 +165,13 @@ def _cut_back(run: ExportedRun, turn: int | None, blocks: list[dict[str, Any]] |
         kept.root, kept.parent = job_id(tip.id, None), None
     now, before = time.time_ns() // 1000, run.run
     tip.turn = ExportedJob(
-        name=tip.turn.name, queue=tip.turn.queue, safe=True, state="idle", created=now // 1000
+        name=tip.turn.name,
+        queue=tip.turn.queue,
+        safe=True,
+        state="idle",
+        created=now // 1000,
+        limits=tip.turn.limits,
+        wants_context=tip.turn.wants_context,
     )
     run.run = RunFacts(
         id=new_id(),
@@ -177,4 +184,6 @@ def _cut_back(run: ExportedRun, turn: int | None, blocks: list[dict[str, Any]] |
         usage=Usage(),
         budget=before.budget,
         config=before.config,
+        tenant=before.tenant,
+        labels=before.labels,
     )

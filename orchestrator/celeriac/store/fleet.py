@@ -26,7 +26,7 @@ class QueueLoad(NamedTuple):
     """Jobs that wait for a free slot, whether their message is out or not."""
     oldest_seconds: float
     unsent: int
-    """Those of them behind their round's window, which the broker does not know of."""
+    """Those of them that are held back in Redis, which the broker does not know of."""
 
 
 class Fleet:
@@ -63,7 +63,10 @@ class Fleet:
         )
         age = (self._link.now - float(oldest[1])) / 1000 if oldest else 0
         behind = await self._link.values(
-            [("ZCARD", engine_keys.line(f"window:{r.decode()}:{queue}")) for r in rounds]
+            [
+                ("ZCARD", engine_keys.line(line))
+                for line in (f"share:{queue}", *(f"window:{r.decode()}:{queue}" for r in rounds))
+            ]
         )
         return QueueLoad(int(count) + sum(map(int, behind)), age, sum(map(int, behind)))
 

@@ -9,10 +9,10 @@ import msgspec
 from celeriac import events, inputs
 from celeriac.errors import Conflict, InvalidInput
 from celeriac.store import keys, ops
-from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun
+from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun, RunFacts
 from celeriac.store.figures import chain_by_key, label_of, round_figures
 from celeriac.store.link import Link
-from celeriac.store.schema import JobDoc, RoundDoc, RunDoc, new_id
+from celeriac.store.schema import JobDoc, RoundDoc, RunDoc, new_id, tags_of
 from celeriac.store.spec import digest_of, read_spec
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine import pieces
@@ -125,7 +125,7 @@ def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> I
     for run in family:
         facts, spec = run.run, bytes(run.spec)
         doc = RunDoc(**msgspec.structs.asdict(facts), round=run.rounds[-1].id, turn=len(run.rounds) - 1)
-        doc.id = ""
+        doc.id, doc.tags = "", tags_of(facts.tenant, facts.labels)
         if depths:
             doc.root, doc.depth = importer.root, depths[facts.parent] + 1
             yield ops.import_child(importer=importer, id=facts.id, run=doc, spec=spec)
@@ -139,9 +139,7 @@ def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> I
             for at, part in _slices(list(map(bytes, items))):
                 yield ops.import_items(importer=importer, id=facts.id, key=key.name, at=at, items=part)
         for turn, stored in enumerate(run.rounds):
-            yield from _round_steps(
-                importer, facts.id, turn, stored, stored is run.rounds[-1], facts.status.has_ended
-            )
+            yield from _round_steps(importer, facts, turn, stored, stored is run.rounds[-1])
     for run in reversed(family):
         yield ops.show_imported(
             importer=importer, id=run.run.id, ended_at=run.run.updated if moving else None
@@ -152,7 +150,7 @@ def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> I
 
 
 def _round_steps(
-    importer: ops.Importer, run_id: str, turn: int, stored: ExportedRound, is_newest: bool, has_ended: bool
+    importer: ops.Importer, run: RunFacts, turn: int, stored: ExportedRound, is_newest: bool
 ) -> Iterator[Op[None]]:
     data = {name: text.encode() for name, text in (("plan", stored.plan), ("answer", stored.answer)) if text}
     calls = [_job(call, index, data) for index, call in enumerate(stored.calls)]
@@ -165,7 +163,9 @@ def _round_steps(
         if job.after is not None:
             calls[job.after].before = job.index
     doc = RoundDoc(
-        scope=run_id,
+        scope=run.id,
+        priority=run.config.priority,
+        share=run.config.share,
         root=stored.root,
         parent=stored.parent,
         size=len(calls),
@@ -173,10 +173,10 @@ def _round_steps(
         memo=stored.memo,
         reply_at=stored.reply_at,
         ungathered=stored.ungathered,
-        revived=0 if is_newest and not has_ended else None,
+        revived=0 if is_newest and not run.status.has_ended else None,
         **round_figures(calls),
     )
-    yield ops.import_round(importer=importer, id=run_id, at=turn, round=stored.id, doc=_encode(doc))
+    yield ops.import_round(importer=importer, id=run.id, at=turn, round=stored.id, doc=_encode(doc))
     jobs = {job_field(job.index): _encode(job) for job in (*calls, body)}
     for key, fields in ((engine_keys.round, jobs), (engine_keys.data, data)):
         names = list(fields)

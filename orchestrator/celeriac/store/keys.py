@@ -24,13 +24,19 @@ specs = Key("specs", "hash")
 spec_users = Key("spec_users", "sorted")
 """By digest: the runs that have it."""
 index = Key("index", "sorted")
-"""By `AGENT:STATUS`, where `*` is any: runs by their start, those that need a person on top."""
+"""By `AGENT:STATUS`, where `*` is any, or by a tag: runs by their start, those that need a person on top."""
 ids = Key("ids", "sorted")
 """All runs, for finding one by the start of its id."""
 ended = Key("ended", "sorted")
 """Top-level runs that have ended, by when."""
 warming = Key("warming", "hash")
 """Digest -> the sub-agent that is filling the prompt cache, or until when it is filled."""
+tenants = Key("tenants", "hash")
+"""A tenant's digest -> its name, its budgets, and what it has spent this day and month."""
+usage = Key("usage", "hash")
+"""By that digest, or `none`: `DAY|AGENT` -> what was spent. Days count from 1970, in UTC."""
+promised = Key("promised", "sorted")
+"""By that digest: the turns that have reserved a part of its budget."""
 metrics = Key("metrics", "hash")
 hour = Key("hour", "hash")
 """By the hour of the day. See `metrics.lua`."""

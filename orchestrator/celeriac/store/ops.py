@@ -19,10 +19,14 @@ class NewRun(Struct, omit_defaults=True):
     budget: dict[str, float]
     config: RunConfig
     trace_context: dict[str, str] | None = None
+    tenant: str | None = None
+    labels: dict[str, str] = {}
+    tags: list[str] = []
 
 
 class Taken(Struct):
     agent: str
+    tenant: str | None = None
     context: bytes = b""
 
 
@@ -35,20 +39,29 @@ def start(
     root_task: str | None,
     parent_task: str | None,
     spec: bytes,
-    message: bytes,
+    messages: list[bytes],
     context: bytes | None,
 ) -> Taken | None:
     """Refused with `busy` while a run of that id is being imported or removed."""
 
 
 @op("subagents.start")
-def start_sub_agent(*, claim: ClaimRef, run: NewRun, round: str, spec: bytes, message: bytes) -> None:
+def start_sub_agent(*, claim: ClaimRef, run: NewRun, round: str, spec: bytes, messages: list[bytes]) -> None:
     """Refused with `depth` or `exists`."""
 
 
 @op("start.send")
-def send(*, id: str, request: str, text: str, share: float, blocks: bytes) -> None:
+def send(*, id: str, request: str, text: str, share: float, blocks: bytes, interrupt: bool) -> None:
     """Refused with `full`."""
+
+
+@op("start.upgrade")
+def upgrade(*, id: str, request: str, digest: str, unsafe: bool, spec: bytes) -> None:
+    """Refused with `busy`."""
+
+
+@op("tenants.set_budget")
+def set_budget(*, share: str, name: str, per: str, budget: dict[str, float] | None) -> None: ...
 
 
 @op("cancel.request")
@@ -70,6 +83,7 @@ def decide(
     decision: str,
     by: str,
     reason: str | None,
+    arguments: str | None,
     output: list[bytes],
     media: list[bytes],
 ) -> None:
@@ -116,11 +130,11 @@ class TurnGrant(Grant, kw_only=True):
 
 
 class Report(Struct, omit_defaults=True):
-    """A turn's usage so far, and the text that no earlier report carried."""
+    """A turn's usage so far, and the events that no earlier report carried."""
 
     serial: int
     usage: dict[str, float]
-    text: str = ""
+    events: list[str] = []
     request_id: str | None = None
 
 
@@ -165,6 +179,20 @@ def stop(*, claim: ClaimRef, status: Literal["paused", "failed"], reason: str) -
 def cool_down(*, claim: ClaimRef, model: str, account: str, delay: float) -> None: ...
 
 
+class Bucket(Struct):
+    """One of the API's limits a minute, and a first guess at what a request takes from it."""
+
+    limit: float
+    remaining: float
+    guess: float
+
+
+@op("accounts.observe")
+def observe(
+    *, claim: ClaimRef, model: str, account: str, answered: bool, limits: dict[str, Bucket]
+) -> None: ...
+
+
 @op("accounts.enter")
 def enter_account(*, claim: ClaimRef, account: str) -> bool: ...
 
@@ -179,12 +207,21 @@ def progress(*, claim: ClaimRef, message: str) -> None: ...
 
 class Pruned(Struct):
     seen: int
-    pruned: int
-    kept: int
+    pruned: int = 0
+    kept: int = 0
 
 
 @op("prune.batch")
 def prune(*, age: float, status: str | None, skip: int) -> Pruned: ...
+
+
+@op("prune.among")
+def prune_among(*, ids: list[str], age: float, status: str | None) -> Pruned: ...
+
+
+@op("prune.delete")
+def delete(*, id: str) -> Pruned:
+    """`seen` while it is still there. Refused with `sub_agent`."""
 
 
 class Importer(Struct):

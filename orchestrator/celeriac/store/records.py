@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Any
 
 from msgspec import Struct
@@ -55,6 +55,14 @@ class Usage(Struct, frozen=True):
         return self.prompt_tokens + self.output_tokens
 
 
+class UsageRow(Usage, frozen=True, kw_only=True):
+    """What one agent has spent for one tenant on one day, in UTC."""
+
+    tenant: str | None
+    agent: str
+    day: date
+
+
 class RunInfo(Struct, kw_only=True):
     """Times are in milliseconds since 1970."""
 
@@ -72,6 +80,8 @@ class RunInfo(Struct, kw_only=True):
     asks: bool = False
     """It, or one of its sub-agents, needs a person."""
     parent: str | None = None
+    tenant: str | None = None
+    labels: dict[str, str] = {}
 
 
 class Decision(Struct, frozen=True):
@@ -81,6 +91,8 @@ class Decision(Struct, frozen=True):
     reason: str | None = None
     question: int | None = None
     """Which of the call's questions it answers, from 1."""
+    edit: str | None = None
+    """The arguments that the person put in place of Claude's, as JSON."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from celeriac.store.format1.migration import Migration
 from celeriac.store.imports import Imports
 from celeriac.store.link import Link
 from celeriac.store.listing import Listing
+from celeriac.store.removal import Removal
 from celeriac.store.runs import Runs, Start
+from celeriac.store.tenants import Tenants
 from celeriac.store.turns import Turns
 from celeriac_workers.celery.connections import Connections
 from celeriac_workers.engine import ops as engine_ops
@@ -41,6 +43,7 @@ class RunStore:
         self.exports, self.imports = Exports(link, self.runs, self.calls), Imports(link)
         self.accounts, self.audit = Accounts(link), Audit(link)
         self.listing = Listing(link, self.runs)
+        self.removal, self.tenants = Removal(link, self.runs, self.listing), Tenants(link)
         self.patient: RunStore = self if impatient else RunStore(connections, self)
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,8 +17,11 @@ from celeriac.store.link import Link
 from celeriac.store.ops import NewRun as NewRun
 from celeriac.store.records import Status
 from celeriac.store.schema import RunDoc, new_id, read_run, request_id
+from celeriac_workers.engine import keys as engine_keys
+from celeriac_workers.engine import pieces
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.op import Refused
+from celeriac_workers.engine.schema import place_of
 from celeriac_workers.text import repair
 from celeriac_workers.tools.call import ToolError
 
@@ -30,7 +34,7 @@ class Start:
     id: str
     run: NewRun
     spec: bytes
-    message: bytes
+    messages: list[bytes]
     context: bytes = b""
     root_task: str | None = None
     parent_task: str | None = None
@@ -56,7 +60,7 @@ class Runs:
             root_task=start.root_task,
             parent_task=start.parent_task,
             spec=start.spec,
-            message=start.message,
+            messages=start.messages,
             context=start.context or None,
         )
         while True:
@@ -67,7 +71,7 @@ class Runs:
     async def start_sub_agent(self, claim: Claim[Any], start: Start) -> None:
         """The call then waits for it, and its claim is settled."""
         request = ops.start_sub_agent(
-            claim=claim.ref, run=start.run, round=new_id(), spec=start.spec, message=start.message
+            claim=claim.ref, run=start.run, round=new_id(), spec=start.spec, messages=start.messages
         )
         try:
             await self._link.call(request)
@@ -131,7 +135,16 @@ class Runs:
     async def events(self, run_id: str, after: int, count: int = _EVENTS_AT_ONCE) -> list[events.Event]:
         """The next few."""
         stored = await self._link.values([("LRANGE", keys.events(run_id), after, after + count - 1)])
-        return [events.read(position, event) for position, event in enumerate(stored, after + 1)]
+        found = [events.read(position, event) for position, event in enumerate(stored, after + 1)]
+        # Arguments are stored once, with their call.
+        calls = [event for event in found if isinstance(event, events.CallQueued | events.CallWaiting)]
+        places = (place_of(call.call_id.partition("~")[0]) for call in calls)
+        given = await self._link.values(
+            [("HGET", engine_keys.data(at), pieces.field("in", field, 0)) for at, field in places]
+        )
+        for call, arguments in zip(calls, given, strict=True):
+            call.arguments = json.loads(arguments or b"null")
+        return found
 
     async def count_events(self, run_id: str) -> int:
         return int(await self._link.value("LLEN", keys.events(run_id)))
@@ -145,11 +158,20 @@ class Runs:
         with self._link.connections.channels.listening(channel, lambda _: notice.set()):
             yield notice
 
-    async def send(self, run_id: str, blocks: list[dict[str, Any]], once: str | None = None) -> None:
+    async def send(
+        self, run_id: str, blocks: list[dict[str, Any]], once: str | None = None, interrupt: bool = False
+    ) -> None:
         text, share = inputs.text_of(blocks), inputs.share_of_limit(blocks)
         try:
             await self._link.change(
-                ops.send(id=run_id, request=request_id(once), text=text, share=share, blocks=dump(blocks))
+                ops.send(
+                    id=run_id,
+                    request=request_id(once),
+                    text=text,
+                    share=share,
+                    blocks=dump(blocks),
+                    interrupt=interrupt,
+                )
             )
         except Refused:
             raise InvalidInput(
@@ -160,13 +182,15 @@ class Runs:
     async def cancel(self, run_id: str, by: str | None = None, once: str | None = None) -> None:
         await self._link.change(ops.cancel(id=run_id, request=request_id(once), by=by and repair(by)))
 
-    async def prune(self, age: float, status: Status | None) -> int:
-        if status is not None and not status.has_ended:
-            raise InvalidInput(f"Runs that are {status} are live, and are never pruned. Cancel them first.")
-        pruned = kept = 0
-        while (batch := await self._link.change(ops.prune(age=age, status=status, skip=kept))).seen:
-            pruned, kept = pruned + batch.pruned, kept + batch.kept
-        return pruned
+    async def upgrade(self, run_id: str, digest: str, unsafe: bool, spec: bytes) -> None:
+        try:
+            await self._link.change(
+                ops.upgrade(id=run_id, request=new_id(), digest=digest, unsafe=unsafe, spec=spec)
+            )
+        except Refused:
+            raise Conflict(
+                f"Run {run_id} is in the middle of a turn. Upgrade it when it waits or has ended."
+            ) from None
 
 
 def check_same_start(start: Start, taken: ops.Taken | None) -> None:
@@ -177,5 +201,7 @@ def check_same_start(start: Start, taken: ops.Taken | None) -> None:
         raise Conflict(
             f"The id {start.id!r} belongs to a run of the agent '{taken.agent}'. Choose another id."
         )
+    if taken.tenant != start.run.tenant:
+        raise Conflict(f"The id {start.id!r} belongs to a run of another tenant. Choose another id.")
     if msgspec.json.decode(taken.context or b"{}") != msgspec.json.decode(start.context or b"{}"):
         raise Conflict(f"The id {start.id!r} belongs to a run with another context=. Choose another id.")

@@ -1,6 +1,7 @@
 """The documents of runs, and what runs add to the engine's: the one list of their fields."""
 
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from celeriac.claude.context import Memo
 from celeriac.store.records import Decision, RunInfo, Usage
-from celeriac_workers.engine.schema import Job, Round
+from celeriac_workers.engine.schema import Job, Limit, Round
 from celeriac_workers.tools.tool import digest
 
 
@@ -29,6 +30,14 @@ class RunConfig(Struct, omit_defaults=True, kw_only=True, frozen=True):
     unsafe: bool = False
     """It, or a sub-agent, has a tool that must not be repeated."""
     notify: str | None = None
+    priority: int = 0
+    share: str | None = None
+    """Its tenant's digest."""
+    limits: tuple[Limit, ...] = ()
+    """On its turns."""
+    own_system: bool = False
+    own_tools: bool = False
+    """It was given these in place of the agent's."""
 
 
 class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
@@ -41,6 +50,8 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     root: str | None = None
     depth: int = 0
     """For a sub-agent: the call that started it, the top-level run, and how far below that it is."""
+    tags: list[str] = []
+    """The indexes that its tenant and labels put it in."""
     trace_context: dict[str, str] | None = None
     paused: str | None = None
     stuck: str | None = None
@@ -60,6 +71,8 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     """The most that one turn has cost, here or below."""
     has_line: bool = False
     """Jobs wait for room in its budget."""
+    deleting: bool = False
+    """It is removed as soon as it has stopped."""
     importer: str | None = None
     import_lapses: int | None = None
     removed: bool = False
@@ -85,7 +98,8 @@ class RoundDoc(Round, omit_defaults=True, kw_only=True):
     moved_at: int | None = None
     resumed: int | None = None
     revived: int | None = None
-    """How far `resume.lua` has come."""
+    interrupted: int | None = None
+    """How far `resume.lua` and `interrupt.lua` have come."""
 
 
 class DecisionDoc(Decision, frozen=True, omit_defaults=True):
@@ -106,10 +120,24 @@ class JobDoc(Job, omit_defaults=True, kw_only=True):
     request_id: str | None = None
     """The API's id for a turn's last request."""
     account: str | None = None
-    """The one whose limit a turn has met."""
+    paid: dict[str, float] | None = None
+    """The account that a turn uses, and what it has taken from that one's buckets."""
+    promised: str | None = None
+    """The tenant of whose budget it holds a turn."""
+    events_from: int | None = None
     serial: int | None = None
     reported: dict[str, float] | None = None
-    """Of a turn's present attempt: how many reports it has made, and its usage so far."""
+    """Of a turn's present attempt: where its events begin, how many reports it has made, and its usage
+    so far."""
+
+
+def share_of(tenant: str | None) -> str | None:
+    return tenant and digest(tenant)[:20]
+
+
+def tags_of(tenant: str | None, labels: Mapping[str, str]) -> list[str]:
+    named = [*([[tenant]] if tenant else ()), *map(list, labels.items())]
+    return [f"#{digest(msgspec.json.encode(name))[:20]}" for name in named]
 
 
 def new_id() -> str:

@@ -15,6 +15,7 @@ from tornado.iostream import StreamClosedError
 from tornado.netutil import bind_sockets
 
 from celeriac.testing import rules
+from celeriac.testing.buckets import Buckets
 from celeriac.testing.history import History, PromptCache, sign
 from celeriac.testing.models import Model
 from celeriac.testing.script import Block, Error, Reply, Script, Transcript, pick
@@ -53,6 +54,8 @@ class ScriptedClaude:
         """Why each refused request was refused, and where the script itself failed."""
         self.summarize: Callable[[Transcript], Reply | Error | None] = lambda transcript: None
         """Set it to give another answer to a request for a summary."""
+        self.limits: Buckets | None = None
+        """Set it to enforce rate limits, and to report them in headers."""
         self.open_streams = 0
         self._address = (host, port)
         self._cache = PromptCache()
@@ -96,7 +99,14 @@ class ScriptedClaude:
             return _send_json(connection, 200, model.described(), {})
         try:
             transcript, history = self._read(request)
-            reply = self._choose(transcript, history)
+            account, usage = (
+                (request.headers.get("x-api-key"), transcript.body.get("model")),
+                transcript.usage,
+            )
+            uncached = usage["input_tokens"] + usage.get("cache_creation_input_tokens", 0)
+            reply = (self.limits and self.limits.admit(account, uncached)) or self._choose(
+                transcript, history
+            )
         except rules.Refused as refused:
             reply = refused.error
             # Nobody can know beforehand what will not fit, so that is no fault of the client's.
@@ -104,13 +114,16 @@ class ScriptedClaude:
         if isinstance(reply, Error):
             return _send_json(connection, reply.status, reply.body(), reply.headers)
         message = self._message(transcript, history, reply)
+        headers = self.limits.headers(account) if self.limits else {}
+        if self.limits:
+            self.limits.take(account, {"output-tokens": message["usage"]["output_tokens"]})
         if not transcript.body.get("stream"):
-            return _send_json(connection, 200, message, {})
+            return _send_json(connection, 200, message, headers)
         self.open_streams += 1
         try:
             with contextlib.suppress(StreamClosedError):
                 chunks = stream(message, reply, transcript.body.get("tools", ()))
-                _begin(connection, 200, {"content-type": "text/event-stream"}, await anext(chunks))
+                _begin(connection, 200, {"content-type": "text/event-stream", **headers}, await anext(chunks))
                 async for chunk in chunks:
                     await connection.write(chunk)
                 connection.close() if reply.breaks_with == "reset" else connection.finish()

@@ -29,7 +29,7 @@ class Exchange:
         claude: Claude,
         store: RunStore,
         claim: TurnClaim,
-        start_early: Callable[[list[tuple[Member, bytes]]], None],
+        start_early: Callable[[list[tuple[Member, bytes]]], None] | None,
     ) -> None:
         self._setup, self._claude, self._store, self._claim = setup, claude, store, claim
         self.tries = msgspec.json.decode(claim.grant.input or b"{}", type=Tries)
@@ -38,12 +38,12 @@ class Exchange:
         if config.model is None:
             self._params = parameters.to_store(setup.params)
             store.turns.configure(claim, self._model, self._params)
-        self.reply = Reply()
+        self.reply, self._answered = Reply(), False
         self.relay = Relay(store, claim, self.reply, start_early)
 
     async def may_begin(self) -> bool:
         """If not, the turn now waits in Redis until the API will take its request."""
-        self._endpoint = await self._claude.endpoint()
+        self._endpoint = await self._claude.endpoint(self._claim.grant.tenant)
         if not self._claim.grant.watched:
             return True
         return await self._store.accounts.enter(self._claim, self._endpoint.account(self._model))
@@ -62,6 +62,8 @@ class Exchange:
             async with self.relay.streaming(tariff, None if request.cut else planner):
                 await endpoint.stream(request, self.relay.feed, self._on_headers)
         except Exception as error:
+            if not self._answered:
+                self._observe(None)
             return after_error(error, request, tries)
         # Only now is it sure that what was left out was the cause.
         shown = tries.shown | Facts(() if tries.no_summary else tries.guessed[-1:])
@@ -71,11 +73,18 @@ class Exchange:
 
     def _on_headers(self, headers: Mapping[str, str]) -> None:
         self.reply.request_id = headers.get("request-id") or headers.get("x-amzn-requestid")
+        self._answered = True
+        self._observe(headers)
+
+    def _observe(self, headers: Mapping[str, str] | None) -> None:
+        if self._claim.grant.watched or "anthropic-ratelimit-requests-limit" in (headers or ()):
+            account, size = self._endpoint.account(self._model), sum(map(len, self.request.context.messages))
+            self._store.accounts.observe(self._claim, self._model, account, headers, size)
 
     async def abandon(self, step: Retry | Stop) -> None:
         await self.relay.flush()
         if isinstance(step, Stop) and step.status == "paused":
-            self._claude.forget_client()
+            self._claude.forget_client(self._claim.grant.tenant)
         elif isinstance(step, Retry) and step.slows_account:
             account = self._endpoint.account(self._model)
             await self._store.accounts.cool_down(self._claim, self._model, account, step.delay)

@@ -17,6 +17,7 @@ from celeriac.store.run_store import RunStore
 from celeriac.store.schema import JobDoc
 from celeriac.turn.plan import Branch, Item, Plan, read_plan
 from celeriac.turn.references import reference
+from celeriac_workers.text import shorten
 from celeriac_workers.tools.media import ALONE, is_only_placeholders
 
 DEFAULT_RESULTS_BYTES = 100_000
@@ -300,6 +301,10 @@ class _Layout:
             note = (
                 f'Cut from {job.size} bytes. Go on with read_result(ref="{reference(self.turn, index)}", '
                 f"offset={len(value)})."
+            )
+        for edit in [made.edit for made in job.decisions if made.edit][-1:]:
+            note += (
+                f" A person changed this call's arguments before it ran, to {shorten(edit, _SHORTEST_CUT)}"
             )
         if outcome.left_out:
             first = len(outcome.attached or ()) + 1

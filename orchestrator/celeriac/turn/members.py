@@ -11,11 +11,13 @@ from celeriac.store.run_store import RunStore
 from celeriac.store.spec import Spec
 from celeriac.store.turns import TurnClaim
 from celeriac.turn import references
+from celeriac.turn.hooks import load_context
 from celeriac.turn.plan import Planner
 from celeriac.turn.setup import Setup, withdrawn
 from celeriac_workers.engine.schema import Member
 from celeriac_workers.text import repair, shorten
 from celeriac_workers.tools.call import ToolError, invalid, verdict_for
+from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.schema import InvalidArguments
 from celeriac_workers.tools.tool import Rules, digest, key_limit
 
@@ -23,7 +25,7 @@ from celeriac_workers.tools.tool import Rules, digest, key_limit
 class Members:
     def __init__(self, store: RunStore, claim: TurnClaim, spec: Spec, setup: Setup) -> None:
         self._store, self._run_id, self._spec, self._setup = store, claim.scope, spec, setup
-        self._created = claim.grant.created
+        self._claim, self._since = claim, (claim.grant.created, claim.grant.config.own_tools)
         self._rules: dict[str, Rules] = {}
         self._results: dict[str, Any] = {}
 
@@ -39,13 +41,15 @@ class Members:
         if keyed:
             await asyncio.to_thread(setup.list_sources)
         lacking = (name for name in keyed if name not in setup.tools)
-        return next((name for name in lacking if not setup.has_withdrawn(name, self._created)), None)
+        return next((name for name in lacking if not setup.has_withdrawn(name, *self._since)), None)
 
     async def read_keys(self, planner: Planner) -> None:
         """Here and not on the worker, because they fix the order of the calls. In a thread, as it is
         users' code."""
         keyed = [member for member in planner.members if member.limits and member.limits[0].is_key]
         if keyed:
+            if any(self._setup.tools[member.name].key_takes_context for member in keyed):
+                await load_context(self._store, self._claim)
             await asyncio.to_thread(self._read_keys, keyed, planner.inputs)
             chain_by_key(keyed)
 
@@ -56,10 +60,10 @@ class Members:
     def _read_key(self, member: Member, encoded: bytes) -> None:
         tool, member.limits = self._setup.tools[member.name], member.limits[1:]
         try:
-            if key := tool.key_for(encoded):
+            if key := tool.key_for(encoded, Context(self._claim, None)):
                 member.limits = (key_limit(key), *member.limits)
         except InvalidArguments as error:
-            member.invalid = invalid(tool, error)
+            member.invalid = invalid(tool, error, member.shape != tool.shape)
         except BaseException as error:
             member.invalid = f"The tool did not run: its key= raised {verdict_for(error).text}"
 
@@ -69,10 +73,14 @@ class Members:
 
     async def _rules_for(self, name: str) -> Rules:
         tool = self._setup.tools.get(name)
-        if self._setup.has_withdrawn(name, self._created):
+        if self._setup.has_withdrawn(name, *self._since):
             raise ToolError(withdrawn(name))
         rules = tool.rules() if tool else self._spec.rules[name]
-        member = replace(rules.member, queue=self._setup.queue_for(rules))
+        member = replace(
+            rules.member, queue=self._setup.queue_for(rules), shape=self._spec.rules[name].member.shape
+        )
+        if hooks := self._setup.call_hooks:
+            member.wants_context, member.reviewed = True, bool(hooks.after)
         if rules.per:
             context = await self._store.runs.context(await self._store.runs.get(self._run_id))
             share = digest(msgspec.json.decode(context or b"{}").get(rules.per))

@@ -14,7 +14,6 @@ from celeriac.turn.plan import Planner
 from celeriac_workers import telemetry
 from celeriac_workers.engine.schema import Member
 from celeriac_workers.loops import spawn
-from celeriac_workers.text import repair
 
 _EVERY = 0.025
 """A reply that is over sooner than this costs no write but its commit."""
@@ -26,7 +25,7 @@ class Relay:
         store: RunStore,
         claim: TurnClaim,
         reply: Reply,
-        start_early: Callable[[list[tuple[Member, bytes]]], None],
+        start_early: Callable[[list[tuple[Member, bytes]]], None] | None,
     ) -> None:
         self._store, self._claim, self._reply = store, claim, reply
         self._start_early = start_early
@@ -73,9 +72,9 @@ class Relay:
 
     def report(self) -> Report:
         self._serial += 1
-        text, self._reply.unreported_text = repair("".join(self._reply.unreported_text)), []
+        news = self._reply.take_news()
         usage = self._tariff.tally(self._reply.usage, self._reply.model)
-        return Report(self._serial, usage, text if self._early else "", self._reply.request_id)
+        return Report(self._serial, usage, news if self._early else [], self._reply.request_id)
 
     async def flush(self) -> None:
         if self._reply.usage or self._reply.blocks or self._reply.request_id:
@@ -91,8 +90,8 @@ class Relay:
         while True:
             await self._news.wait()
             self._news.clear()
-            if self._early and (ready := await self._early.newly_ready()):
+            if self._early and self._start_early and (ready := await self._early.newly_ready()):
                 self._start_early(ready)
-            if self._reply.unreported_text or not self._serial:
+            if self._reply.news or not self._serial:
                 await self.flush()
             await asyncio.sleep(_EVERY)

@@ -7,6 +7,7 @@ from typing import Any
 
 from celeriac.claude.output import OutputType
 from celeriac.claude.prices import Price
+from celeriac_workers.tools.hooks import Hooks
 from celeriac_workers.tools.tool import Rules, Tool
 
 
@@ -23,12 +24,15 @@ class Setup:
     list_sources: Callable[[], None]
     """Blocks while servers that have not listed their tools yet do so."""
     queue_for: Callable[[Rules], str]
+    call_hooks: Hooks
+    turn_hooks: Hooks
     defined_at: float = field(default_factory=lambda: time.time() * 1000)
 
-    def has_withdrawn(self, tool: str, run_created: int) -> bool:
+    def has_withdrawn(self, tool: str, run_created: int, own_tools: bool) -> bool:
         """A tool that this process has never heard of, in a run that is newer than it, is one that a
         deploy is bringing. Its call waits for a worker that has it."""
-        return not self.allows(tool) and (tool in self.tools or run_created < self.defined_at)
+        allowed = tool in self.tools if own_tools else self.allows(tool)
+        return not allowed and (tool in self.tools or run_created < self.defined_at)
 
 
 def withdrawn(tool: str) -> str:

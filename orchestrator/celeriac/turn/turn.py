@@ -20,6 +20,7 @@ from celeriac.store.schema import new_id
 from celeriac.store.turns import TurnClaim
 from celeriac.turn.conversation import Conversation
 from celeriac.turn.exchange import Exchange
+from celeriac.turn.hooks import TurnHook, load_context, objection
 from celeriac.turn.members import Members
 from celeriac.turn.plan import dump_plan
 from celeriac.turn.setup import Setup
@@ -65,7 +66,10 @@ class _Turn(contextlib.ExitStack):
         super().__init__()
         self._setup, self._store, self._claim = setup, store, claim
         self._conversation = self.enter_context(Conversation(store, claim))
-        self.exchange = Exchange(setup, claude, store, claim, self._start_early)
+        # A hook that follows the turn must see its calls before any goes out.
+        self.exchange = Exchange(
+            setup, claude, store, claim, None if setup.turn_hooks.after else self._start_early
+        )
         self._draft: Draft | None = None
 
     async def ask(self) -> Step:
@@ -73,14 +77,24 @@ class _Turn(contextlib.ExitStack):
         self._members = Members(self._store, self._claim, spec, self._setup)
         if lacking := await self._members.lacks_a_key():
             return Retry(f"no worker that takes turns has the tool '{lacking}' yet", self.exchange.tries, 1)
-        return await self.exchange.ask(spec, await self._conversation.load(spec), self._members.planner())
+        conversation, hooks = await self._conversation.load(spec), self._setup.turn_hooks
+        if hooks:
+            await load_context(self._store, self._claim)
+            self._shown = TurnHook(self._claim, conversation)
+            if stop := await objection(hooks.before, self._shown):
+                return stop
+        return await self.exchange.ask(spec, conversation, self._members.planner())
 
     async def keep(self, step: Keep) -> Verdict:
         reply = self.exchange.reply
         memo, said = next_memo(self.exchange.request, reply, self.exchange.tries), [reply.message()]
+        planner = self._members.planner()
+        plan = [await planner.add_tool_use(use) for use in reply.of_type("tool_use") if step.then == "call"]
+        if hooks := self._setup.turn_hooks.after:
+            self._shown.add_reply(reply, planner.members, planner.inputs)
+            if stop := await objection(hooks, self._shown):
+                return await self.give_up(stop)
         if step.then == "call":
-            planner = self._members.planner()
-            plan = [await planner.add_tool_use(use) for use in reply.of_type("tool_use")]
             if not self.exchange.relay.early_calls_fit(planner):
                 self._draft = None
             await self._members.read_keys(planner)
@@ -126,14 +140,14 @@ class _Turn(contextlib.ExitStack):
     def _send(self, members: Iterable[tuple[Member, bytes]], early: bool = False) -> str:
         """Open the next round with these calls. Unless they are `early`, they go out once the reply is
         stored."""
-        claim = self._claim
+        claim, config = self._claim, self._claim.grant.config
         draft = self._draft = self._draft or self.enter_context(
             self._store.connections.canvas.draft(claim, new_id())
         )
         draft.early = early
         calls = [draft.signature(member, given) for member, given in members]
         next_turn = draft.signature(
-            Member(name=claim.name, kind=Kind.TURN, queue=claim.grant.config.queue, safe=True)
+            Member(name=claim.name, kind=Kind.TURN, queue=config.queue, safe=True, limits=config.limits)
         )
         chord(group(calls), next_turn, app=draft, task_id=draft.id).apply_async()
         return draft.id

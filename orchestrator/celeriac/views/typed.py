@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from celeriac.claude.reply import STRICT_JSON
@@ -72,3 +72,13 @@ def outcome(typed: str) -> Any:
                 f"That looks like JSON, and is not ({error}). Mend it, or put it in quotes."
             ) from None
         return text
+
+
+def read_labels(pairs: Iterable[str]) -> dict[str, str]:
+    labels = {}
+    for pair in filter(str.strip, pairs):
+        name, has_value, value = pair.partition("=")
+        if not (name.strip() and has_value):
+            raise InvalidInput(f"{pair.strip()!r} is no label. Write it as name=value.")
+        labels[name.strip()] = value.strip()
+    return labels

@@ -48,6 +48,10 @@ class Binding:
     def turn_queue(self) -> str:
         return self.queue(self._turn_queue or ("" if self.attached else "turns"))
 
+    @property
+    def turn_queues(self) -> set[str]:
+        return {self.turn_queue, *map(self.queue, self.handlers.agents_queues())}
+
     def queue(self, named: str) -> str:
         """The broker's name for a queue that the user named; for the default one if empty."""
         if self.attached:
@@ -66,6 +70,7 @@ class Binding:
         self.profile.name, self.profile.about = name, {"queues": queues, **self.handlers.describe(queues)}
 
     def disconnect(self) -> None:
+        self.handlers.close()
         if connections := self._connections.peek():
             engine_loop.wait(connections.close())
             self._connections.reset()

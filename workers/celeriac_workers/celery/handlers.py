@@ -33,10 +33,14 @@ class Handlers:
     find: Callable[[Kind, str], Handler | None]
     queues: Callable[[], set[str]]
     """Those that its jobs go to."""
+    agents_queues: Callable[[], set[str]]
+    """Those that agents name for their turns, as the user wrote them."""
     job_of_task: Callable[[str], str]
     """For a revoked task that is no call: the job that would keep it."""
     describe: Callable[[list[str]], dict[str, Any]]
     """Given a starting worker's queues, gets ready, and says what operators should know of it."""
     wait_until_usable: Callable[[], Awaitable[None]]
     """A worker takes no job before this returns."""
+    close: Callable[[], None]
+    """When a worker's process ends."""
     retention: float | None

@@ -107,6 +107,11 @@ def _leave(**_: Any) -> None:
         binding.disconnect()
 
 
+def _close(**_: Any) -> None:
+    for binding in _serving:
+        binding.handlers.close()
+
+
 def _revoke(task_ids: set[str]) -> None:
     async def revoke(binding: Binding, job: str) -> None:
         (await binding.connections.join()).revoke(job)
@@ -122,4 +127,5 @@ def _revoke(task_ids: set[str]) -> None:
 signals.celeryd_after_setup.connect(_on_setup)
 signals.worker_ready.connect(_join)
 signals.worker_process_init.connect(_on_pool_process)
+signals.worker_process_shutdown.connect(_close)
 signals.worker_shutdown.connect(_leave)

@@ -108,7 +108,7 @@ class TaskTool(Tool):
         new_input = None
         if retry.args or retry.kwargs != arguments:
             changed = inspect.signature(self.function).bind(*retry.args, **retry.kwargs).arguments
-            new_input = to_json({k: v for k, v in changed.items() if k not in self.parameters.context})
+            new_input = to_json({k: v for k, v in changed.items() if k in self.parameters.names})
         return Again(max(delay, 0), "retrying", new_input=new_input)
 
 

@@ -26,11 +26,13 @@ data = Key("data", "hash")
 sent = Key("sent", "sorted")
 """By queue: the jobs that are queued, by when their message went out."""
 queues = Key("queues", "hash")
-"""Queue -> when its newest claimed message went out."""
+"""Queue -> when its newest claimed message went out, and the state of `sharing.lua`."""
 backlogs = Key("backlogs", "sorted")
 """By queue: the rounds that have jobs behind their window."""
 line = Key("line", "sorted")
 """By name, such as `limit:NAME` or `window:ROUND:QUEUE`: held jobs, by their place."""
+flows = Key("flows", "hash")
+"""By line: a flow -> its newest job there. See `places.lua`."""
 timers = Key("timers", "sorted")
 """`FILE|SUBJECT` by when it is due. See `chores.lua`."""
 claimants = Key("claimants", "hash")

@@ -27,7 +27,13 @@ class Grant(Struct, kw_only=True):
     safe: bool = False
     needs_approval: bool = False
     cleared: bool = False
+    in_review: bool = False
+    shape: str | None = None
     agent: str | None = None
+    own_tools: bool = False
+    """Its run was given tools in place of the agent's."""
+    tenant: str | None = None
+    labels: dict[str, str] = {}
     trace_context: dict[str, str] | None = None
     input: bytes = b""
     context: bytes = b""

@@ -41,6 +41,8 @@ class Member(Struct, omit_defaults=True, kw_only=True):
     queue: str = ""
     summary: str = ""
     """Its arguments, as far as task events may show them."""
+    shape: str | None = None
+    """A digest of the parameters that its caller was told of."""
     safe: bool = False
     """May run again after its worker is lost."""
     read_only: bool = False
@@ -49,6 +51,8 @@ class Member(Struct, omit_defaults=True, kw_only=True):
     wants_context: bool = False
     delegates: bool = False
     """Hands its work to a sub-agent."""
+    reviewed: bool = False
+    """A worker must see its result, even one that comes from elsewhere."""
     ask_if_lost: bool = False
     timeout: float | None = None
     soft_timeout: float | None = None
@@ -79,7 +83,8 @@ class Job(Member, omit_defaults=True, kw_only=True):
     state: Literal["idle", "held", "queued", "running", "waiting", "done"]
     """
     idle     not due yet: a body, or a member of a round that is not sealed
-    held     will go out by itself; why = order, key, limit, window, budget, cache, api, timer, paused
+    held     will go out by itself; why = order, key, limit, window, share, budget, tenant, cache, api,
+    timer, paused
     queued   its message is on the way
     running  claimed
     waiting  its outcome comes later; why = approval, lost, sleep, deferred, agent
@@ -95,6 +100,7 @@ class Job(Member, omit_defaults=True, kw_only=True):
     """It holds its limits under its own id."""
     cleared: bool = False
     """Approved, or found to need no approval."""
+    in_review: bool = False
     question: int = 0
     """How often it has asked a person."""
     token: str | None = None
@@ -106,6 +112,8 @@ class Job(Member, omit_defaults=True, kw_only=True):
     sends: int = 0
     same_task: int = 0
     """How many of those kept the task's id, as a Celery retry does."""
+    void: int | None = None
+    """Its tasks up to this number were called back, and cannot claim it."""
     keeps_task: bool = False
     """The next one will."""
     attempt: int = 0
@@ -155,8 +163,9 @@ class Round(Struct, omit_defaults=True, kw_only=True):
     walked: int | None = None
     """How far its release or its cancel has come."""
     windows: dict[str, Window]
-    places: dict[str, float] = {}
-    """For each limit, the place of its last member in that line."""
+    priority: int = 0
+    share: str | None = None
+    """Rounds with the same one count as one party where capacity is shared."""
 
 
 class DueJob(Struct, array_like=True, gc=False):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import json
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from celeriac_workers.guests import loops as guest_loops
 from celeriac_workers.text import mask, repair, shorten
 from celeriac_workers.tools import results
 from celeriac_workers.tools.context import Context, Deferred, Reporter
+from celeriac_workers.tools.hooks import CallHook, Hooks, run_all
 from celeriac_workers.tools.options import Queue
 from celeriac_workers.tools.progress import Progress
 from celeriac_workers.tools.schema import InvalidArguments
@@ -35,20 +37,21 @@ class ReportedError(Exception):
     """A tool elsewhere reported an error. Its text reaches Claude as it is, and `retries` apply."""
 
 
-def run(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
-    with _Call(tool, claim) as call:
+def run(tool: Tool, report: Reporter, hooks: Hooks, claim: Claim[Any]) -> Verdict:
+    with _Call(tool, hooks, claim) as call:
         if (arguments := call.prepare(report)) is not None:
             value = tool.invoke(claim, arguments)
             # A sync wrapper around a coroutine function has not run the tool yet.
             call.finish(guest_loops.wait(tool.name, lambda: value) if inspect.iscoroutine(value) else value)
-    return call.verdict
+    return call.reviewed() if hooks.after else call.verdict
 
 
-async def run_async(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
-    with _Call(tool, claim) as call:
+async def run_async(tool: Tool, report: Reporter, hooks: Hooks, claim: Claim[Any]) -> Verdict:
+    with _Call(tool, hooks, claim) as call:
         # A built-in tool runs on the engine loop, where a user's predicate must not.
         is_built_in = tool.options.queue is Queue.TURNS
-        elsewhere = is_built_in and callable(tool.options.approval)
+        opens = not all(resource.is_open for resource in tool.parameters.resources.values())
+        elsewhere = hooks.before or opens or (is_built_in and callable(tool.options.approval))
         arguments = await asyncio.to_thread(call.prepare, report) if elsewhere else call.prepare(report)
         if arguments is not None:
             with cancelled_on_stop(claim):
@@ -58,7 +61,17 @@ async def run_async(tool: Tool, report: Reporter, claim: Claim[Any]) -> Verdict:
                     else django.isolated(tool.invoke(claim, arguments))
                 )
             call.finish(value)
-    return call.verdict
+    return await asyncio.to_thread(call.reviewed) if hooks.after else call.verdict
+
+
+def review(tool: Tool, hooks: Hooks, claim: Claim[Any], result: Returned) -> Verdict:
+    """For a result that came from elsewhere. From a thread."""
+    call = _Call(tool, hooks, claim)
+    call.verdict, call.shown = (
+        result,
+        CallHook(tool.name, json.loads(claim.grant.input), Context(claim, None)),
+    )
+    return call.reviewed()
 
 
 @contextlib.contextmanager
@@ -79,8 +92,9 @@ def cancelled_on_stop(claim: Claim[Any]) -> Iterator[None]:
 
 
 class _Call:
-    def __init__(self, tool: Tool, claim: Claim[Any]) -> None:
-        self._tool, self._claim = tool, claim
+    def __init__(self, tool: Tool, hooks: Hooks, claim: Claim[Any]) -> None:
+        self._tool, self._hooks, self._claim = tool, hooks, claim
+        self.shown: CallHook | None = None
         self.verdict: Verdict = _NO_OUTCOME
         self._progress: Progress | None = None
 
@@ -119,17 +133,68 @@ class _Call:
         try:
             arguments = tool.parameters.validate(claim.grant.input)
         except InvalidArguments as error:
-            self.verdict = Failed(invalid(tool, error), "InvalidArguments", failure="invalid")
+            has_changed = claim.grant.shape not in (None, tool.shape)
+            self.verdict = Failed(invalid(tool, error, has_changed), "InvalidArguments", failure="invalid")
             return None
-        if not claim.grant.cleared and tool.needs_approval(arguments):
+        if (
+            not claim.grant.cleared
+            and tool.options.approval
+            and tool.needs_approval(arguments, Context(claim, None))
+        ):
             self.verdict = Wait("approval")
         elif claim.grant.needs_approval:
             self.verdict = Cleared()
         elif not claim.stopped:
-            if tool.parameters.context:
+            if tool.parameters.context or self._hooks:
                 self._progress = Progress(functools.partial(report, claim))
-                arguments |= dict.fromkeys(tool.parameters.context, Context(claim, self._progress))
+                context = Context(claim, self._progress)
+                self.shown = shown = CallHook(tool.name, arguments, context)
+                if self._hooks.before and (refusal := self._failure_of(self._hooks.before, "did not run")):
+                    self.verdict = refusal
+                    return None
+                arguments = shown.arguments | dict.fromkeys(tool.parameters.context, context)
+            for name, resource in tool.parameters.resources.items():
+                arguments = arguments | {name: resource.get()}
             return arguments
+        return None
+
+    def reviewed(self) -> Verdict:
+        """The verdict, as the hooks that follow a call leave it. They see its result as JSON, as Claude
+        would."""
+        verdict, shown = self.verdict, self.shown
+        if shown is None or not isinstance(verdict, Returned | Failed):
+            return verdict
+        shown.output, shown.error = (
+            (json.loads(verdict.output), None) if isinstance(verdict, Returned) else (None, verdict.text)
+        )
+        if failure := self._failure_of(self._hooks.after, "may have run, but its outcome is withheld"):
+            return failure
+        if shown.error is not None:
+            if isinstance(verdict, Failed) and shown.error == verdict.text:
+                return verdict
+            # Without the traceback, which would keep what the hook has taken out.
+            return Failed(
+                repair(str(shown.error)), "ToolError", retry=isinstance(verdict, Failed) and verdict.retry
+            )
+        try:
+            output, media = results.encode(shown.output)
+        except Exception as error:
+            return Failed(
+                f"The tool did run, but a hook's output cannot be sent: {_message(error)}.", "UnusableResult"
+            )
+        is_the_same = isinstance(verdict, Returned) and json.loads(output) == json.loads(verdict.output)
+        return verdict if is_the_same else Returned(output, media)
+
+    def _failure_of(self, hooks: list[Any], effect: str) -> Failed | None:
+        """A broken guard lets nothing through. What it raised may hold what it was to hide."""
+        try:
+            run_all(hooks, self.shown)
+        except BaseException as error:
+            if isinstance(error, ToolError):
+                return verdict_for(error)
+            telemetry.log_failure(f"A hook of the tool '{self._tool.name}'", error)
+            kind = type(error).__name__
+            return Failed(f"The tool {effect}: a hook raised {kind}.", kind, traceback=_traceback(error))
         return None
 
     def finish(self, value: Any) -> None:
@@ -163,9 +228,10 @@ def _reporting_errors(items: Iterator[Any]) -> Iterator[Any]:
         raise _GeneratorFailed(error) from None
 
 
-def invalid(tool: Tool, error: InvalidArguments) -> str:
+def invalid(tool: Tool, error: InvalidArguments, has_changed: bool = False) -> str:
     return repair(
         f"Invalid arguments for {tool.name}: {error}. The tool did not run; correct them and call again."
+        + (f" It has changed, and now takes {json.dumps(tool.parameters.schema)}" if has_changed else "")
     )
 
 

@@ -29,13 +29,16 @@ class Deferred:
 class Context:
     """Give a tool a parameter of this type. Celeriac fills it in, and Claude never sees it."""
 
-    def __init__(self, claim: Claim[Any], progress: Progress) -> None:
+    def __init__(self, claim: Claim[Any], progress: Progress | None) -> None:
         self._claim, self._progress = claim, progress
         self.run_id: str = claim.scope
         self.call_id: str = claim.job
         """The same on every attempt and unique to this call, so it serves as an idempotency key."""
         self.attempt: int = claim.grant.attempt
         """Counts from 1."""
+        self.agent: str | None = claim.grant.agent
+        self.tenant: str | None = claim.grant.tenant
+        self.labels: dict[str, str] = claim.grant.labels
 
     @cached_property
     def data(self) -> dict[str, Any]:
@@ -53,9 +56,10 @@ class Context:
 
     def progress(self, message: object) -> None:
         """Tell watchers how far the call has come, in text or as JSON. Claude does not see it."""
-        self._progress.report(
-            message if isinstance(message, str) else to_json(message, fallback=str).decode()
-        )
+        if self._progress:
+            self._progress.report(
+                message if isinstance(message, str) else to_json(message, fallback=str).decode()
+            )
 
     def defer(self, timeout: float | timedelta | None = None) -> Any:
         """Return this to give up the slot. The call waits for `run.complete(call_id, value)`."""

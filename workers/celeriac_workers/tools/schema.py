@@ -7,7 +7,7 @@ import json
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Protocol
 
 import pydantic
@@ -17,6 +17,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from celeriac_workers.errors import DefinitionError
 from celeriac_workers.tools import docstrings
 from celeriac_workers.tools.context import Context
+from celeriac_workers.tools.resources import Resource, in_scope
 
 Schema = dict[str, Any]
 Extra = Literal["allow", "forbid"]
@@ -30,6 +31,7 @@ class Parameters(Protocol):
     schema: Schema
     context: list[str]
     """The parameters that take a `Context`."""
+    resources: Mapping[str, Resource]
     names: list[str]
     """The others, as `validate` gives them."""
 
@@ -50,6 +52,8 @@ class FunctionParameters:
         `of_task`: it is a Celery task's, which was written for messages and often cannot be changed.
         """
         self.context: list[str] = []
+        self.resources: Mapping[str, Resource] = {}
+        self.hints: list[Any] = []
         described = docstrings.parameters(unwrap_partial(function)[0])
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
@@ -57,6 +61,10 @@ class FunctionParameters:
             if hint is Context or Context in typing.get_args(hint):
                 self.context.append(name)
                 continue
+            if resource := next((one for one in in_scope.get({}).values() if one.type == hint), None):
+                self.resources = {**self.resources, name: resource}
+                continue
+            self.hints.append(hint)
             # Neutral field names, since a parameter may well be called `json`, `schema` or `_id`.
             field = f"field{len(fields)}"
             self._names[field] = name
@@ -74,7 +82,8 @@ class FunctionParameters:
             culprit = next(self._names[f] for f in fields if not _is_supported(fields[f]))
             raise DefinitionError(
                 f"Tool '{tool}': Claude cannot send a value for the type of parameter '{culprit}'. Use "
-                "JSON types, dates, enums, dataclasses or pydantic models; pass anything else by `Context`."
+                "JSON types, dates, enums, dataclasses or pydantic models; pass anything else by `Context`, "
+                "or define it with @app.resource before the tool."
             ) from error
 
     def validate(self, arguments: bytes) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A tool: a function, its parameters and its options."""
 
+import functools
 import hashlib
 import inspect
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pydantic_core import to_json
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Limit, Member
 from celeriac_workers.errors import DefinitionError
+from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.docstrings import describe
 from celeriac_workers.tools.options import Options, Queue, check_options, client_side_name
 from celeriac_workers.tools.schema import FunctionParameters, InvalidArguments, Parameters, unwrap_partial
@@ -45,8 +47,11 @@ class Tool:
         self.is_async = inspect.iscoroutinefunction(function)
         self.definition = self._define()
         """As the Messages API takes it."""
+        self.shape = digest(self.definition.get("input_schema"))[:6]
         approval = options.approval
-        self.needs_approval = self._reader("approval", approval) if callable(approval) else lambda _: approval
+        self.needs_approval = (
+            self._reader("approval", approval) if callable(approval) else lambda *_: approval
+        )
         self._key = self._reader("key", options.key) if options.key else None
 
     def _define(self) -> dict[str, Any]:
@@ -105,8 +110,10 @@ class Tool:
             safe=options.read_only or options.idempotent,
             read_only=options.read_only,
             needs_approval=bool(options.approval),
-            wants_context=bool(self.parameters.context) and not self.delegates,
+            wants_context=(bool(self.parameters.context) and not self.delegates)
+            or callable(options.approval),
             delegates=self.delegates,
+            shape=self.shape,
             ask_if_lost=options.on_lost == "ask",
             timeout=options.timeout,
             retries=options.retries,
@@ -118,29 +125,46 @@ class Tool:
         with_turns, from_code = options.queue is Queue.TURNS, callers != ["direct"]
         return Rules(member, with_turns, options.per, bool(options.key), "direct" in callers, from_code)
 
-    def key_for(self, arguments: bytes) -> str | None:
-        key = self._key(self.parameters.validate(arguments)) if self._key else None
-        return None if key is None else digest(key)
+    def key_for(self, arguments: bytes, context: Context) -> str | None:
+        """Another tenant's calls with the same key are none of this one's concern."""
+        key = self._key(self.parameters.validate(arguments), context) if self._key else None
+        return None if key is None else digest(f"{digest(key)} {context.tenant}" if context.tenant else key)
 
-    def _reader(self, option: str, source: str | Callable[..., object]) -> Callable[[Arguments], object]:
-        """`source` names an argument, takes some of them by name, or takes them all as one dict."""
+    @property
+    def key_takes_context(self) -> bool:
+        key = self.options.key
+        return callable(key) and "context" in inspect.signature(key).parameters
+
+    def _reader(
+        self, option: str, source: str | Callable[..., object]
+    ) -> Callable[[Arguments, Context], object]:
+        """`source` names an argument, takes some of them by name, or takes them all as one dict. It may
+        also take `context`."""
         known = self.parameters.names
         if self.options.type:  # Claude knows its arguments, and the function need not name them.
             known = [*known, *_CLIENT_SIDE_ARGUMENTS]
         if isinstance(source, str):
             if source in known:
-                return lambda arguments: arguments.get(source)
+                return lambda arguments, _: arguments.get(source)
         elif not inspect.iscoroutinefunction(source):
-            taken = inspect.signature(source).parameters.values()
+            parameters = inspect.signature(source).parameters
+            ours = ["context"] if "context" in parameters and "context" not in known else []
+            taken = [p for p in parameters.values() if p.name not in ours]
             named = [p.name for p in taken if p.name in known]
             unfilled = [p for p in taken if p.name not in known and p.default is p.empty]
+
+            def bound(context: Context) -> Callable[..., object]:
+                return functools.partial(source, **dict.fromkeys(ours, context))
+
             if [p.kind for p in unfilled] == [inspect.Parameter.VAR_KEYWORD]:
-                return lambda arguments: source(**arguments)
+                return lambda arguments, context: bound(context)(**arguments)
             if not unfilled:
-                return lambda arguments: source(**{name: arguments.get(name) for name in named})
+                return lambda arguments, context: bound(context)(
+                    **{name: arguments.get(name) for name in named}
+                )
             # By its name only: a misspelt argument that got the dict instead could open a gate.
             if len(taken) == 1 and unfilled[0].name in _ALL_ARGUMENTS:
-                return source
+                return lambda arguments, context: bound(context)(**{unfilled[0].name: arguments})
         raise DefinitionError(
             f"Tool '{self.name}': {option}={source!r} does not fit its parameters ({', '.join(known)}). "
             "Use a plain function that takes some of them by name, or all of them as the dict `arguments`."

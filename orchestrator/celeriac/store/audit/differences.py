@@ -22,6 +22,7 @@ _NOT_YET = 9e15  # As in limits.lua.
 _ASKING = ("approval", "lost", "deferred", "agent_asks", "agent_runs_and_asks")
 _BUSY = ("running", "agent_runs_and_asks")
 _LINE_KEEPERS = {"limit": "limits", "budget": "budget", "cache": "warming", "account": "accounts"}
+_LINE_KEEPERS |= {"tenant": "tenants", "spent": "tenants"}
 _OF_JOBS = (
     engine_keys.sent,
     engine_keys.line,
@@ -29,6 +30,7 @@ _OF_JOBS = (
     engine_keys.starts,
     engine_keys.timers,
     keys.reserved,
+    keys.promised,
 )
 _OF_RUNS = (keys.index, keys.ids, keys.ended, keys.live, keys.spec_users)
 
@@ -102,6 +104,8 @@ def _job_entries(stored: Stored, found: RoundDoc, job: JobDoc) -> Iterator[_Entr
         yield _Entry(engine_keys.timers, None, f"jobs|{job.id}", job.due)
     for limit in job.limits if job.admitted else ():
         yield _Entry(engine_keys.taken, limit.name, job.id, 0)
+    if job.promised:
+        yield _Entry(keys.promised, job.promised, job.id, 0)
     owner = stored.runs.get(found.scope) if job.reserved else None
     while owner:
         yield _Entry(keys.reserved, owner.doc.id, job.id, 0)
@@ -113,6 +117,8 @@ def _run_entries(run: RunDoc) -> Iterator[_Entry]:
     for agent in ("*", run.agent):
         for status in ("*", run.status):
             yield _Entry(keys.index, f"{agent}:{status}", run.id, rank, exact=True)
+    for tag in run.tags:
+        yield _Entry(keys.index, tag, run.id, rank, exact=True)
     yield _Entry(keys.ids, None, run.id, 0)
     yield _Entry(keys.spec_users, run.config.spec, run.id, 0)
     if run.status.has_ended and not run.root:

@@ -24,6 +24,10 @@ local decisions = {}
 
 function decisions.approved(job, args)
   if not asks(job, args.question) then return end
+  if args.arguments then
+    values.set(job, 'in', args.arguments)
+    job.summary = nil
+  end
   job.needs_approval, job.cleared = nil, true
   jobs.release(job)
   return true
@@ -43,7 +47,7 @@ function decisions.completed(job, args)
   if not open or (args.question and not asks(job, args.question)) then return end
   job.token, job.size = nil, values.set_pieces(job, 'out', args.output)
   if args.media[1] then job.media = values.set_pieces(job, 'media', args.media) end
-  jobs.finish(job)
+  jobs.deliver(job)
   return true
 end
 
@@ -80,11 +84,12 @@ approval.decide = runs.request(function(run, args)
     job.decisions = job.decisions or {}
     table.insert(job.decisions, {
       decision = args.decision, by = args.by, reason = args.reason, at = clock.now, question = question,
+      edit = args.arguments,
     })
     return
   end
   local last = earlier(job, args)
-  local same = last and last.decision == args.decision
-  if same and (args.decision ~= 'completed' or values.get(job, 'out') == args.output[1]) then return end
+  local same = last and last.decision == args.decision and last.edit == args.arguments
+  if same and (args.decision ~= 'completed' or job.reviewed or values.get(job, 'out') == args.output[1]) then return end
   return db.refuse('conflict', last and last.decision .. ' by ' .. last.by or job.why or job.state)
 end)

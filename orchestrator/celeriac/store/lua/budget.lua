@@ -19,22 +19,27 @@ local MEASURES = {'turns', 'tokens', 'usd'}
 local LOOK_AGAIN = 1000
 local SPENT = 'Run %s reached its budget of %s=%.12g. Resume it with a larger one.'
 
-local function amounts(usage)
+function budget.amounts(usage)
   local tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
     + (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
   return {turns = usage.turns or 0, tokens = tokens, usd = usage.usd or 0}
 end
 
--- How many more turns may start, and the reason if the budget is spent.
-local function room(owner)
-  local spent, fit = amounts(owner.usage), math.huge
+-- How many more turns fit within these limits and, if none does, the measure that is spent.
+function budget.fit(limits, usage, dearest)
+  local spent, fit = budget.amounts(usage), math.huge
   for _, measure in ipairs(MEASURES) do
-    local limit, share = owner.budget[measure], measure == 'turns' and 1 or (owner.dearest or {})[measure] or 0
-    if limit and spent[measure] >= limit then
-      return 0, string.format(SPENT, owner.id, measure, limit)
-    end
+    local limit, share = limits[measure], measure == 'turns' and 1 or (dearest or {})[measure] or 0
+    if limit and spent[measure] >= limit then return 0, measure end
     if limit and share > 0 then fit = math.min(fit, math.ceil((limit - spent[measure]) / share)) end
   end
+  return fit
+end
+
+-- How many more turns may start, and the reason if the budget is spent.
+local function room(owner)
+  local fit, spent = budget.fit(owner.budget, owner.usage, owner.dearest)
+  if spent then return 0, string.format(SPENT, owner.id, spent, owner.budget[spent]) end
   return fit - keys.reserved(owner.id):count()
 end
 
@@ -94,21 +99,25 @@ function budget.attend(id)
   if owner then owner.has_line = nil end
 end
 
-local function add(total, usage, before)
+-- `usage` is an attempt's total so far, of which `before` is counted already.
+function budget.add(total, usage, before)
   for name, amount in pairs(usage) do total[name] = (total[name] or 0) + amount - (before[name] or 0) end
   return total
 end
 
--- `usage` is an attempt's total so far, of which `before` is counted already.
+function budget.dearer(dearest, usage)
+  local cost = budget.amounts(usage)
+  dearest = dearest or {tokens = 0, usd = 0}
+  return {tokens = math.max(dearest.tokens, cost.tokens), usd = math.max(dearest.usd, cost.usd)}
+end
+
 function budget.spend(run, job, usage, before)
-  local cost = amounts(usage)
-  job.usage = add(job.usage or {}, usage, before)
+  job.usage = budget.add(job.usage or {}, usage, before)
   for payer in runs.upwards(run) do
-    add(payer.usage, usage, before)
-    local dearest = payer.dearest or {tokens = 0, usd = 0}
-    payer.dearest = {tokens = math.max(dearest.tokens, cost.tokens), usd = math.max(dearest.usd, cost.usd)}
+    budget.add(payer.usage, usage, before)
+    payer.dearest = budget.dearer(payer.dearest, usage)
   end
-  for name, amount in pairs(add({}, usage, before)) do
+  for name, amount in pairs(budget.add({}, usage, before)) do
     if amount ~= 0 then metrics.count('usage', name, run.agent, amount) end
   end
 end

@@ -18,6 +18,11 @@ function events.emit(run, event)
   push(run, cjson.encode(event))
 end
 
+-- One that is JSON already, but for its time.
+function events.emit_encoded(run, encoded)
+  push(run, encoded:sub(1, -2) .. ',"at":' .. cjson.encode(clock.now) .. '}')
+end
+
 local json_of = setmetatable({}, {__index = function(known, value)
   known[value] = cjson.encode(value)
   return known[value]

@@ -46,12 +46,16 @@ function hooks.brief(job, grant, blobs)
   local run = runs.of(job)
   if not run then return end
   grant.trace_context, grant.agent = run.trace_context, run.agent
-  if job.wants_context then blobs.context = keys.run(run.root or run.id):get('context') end
+  grant.tenant, grant.own_tools = run.tenant, run.config.own_tools
+  if job.wants_context then
+    grant.labels, blobs.context = run.labels, keys.run(run.root or run.id):get('context')
+  end
   if job.kind == 'turn' then turn.brief(run, job, grant, blobs) end
 end
 
 local function announce_wait(run, job)
   local event = {type = 'call_waiting', call_id = job.id, name = job.name, why = job.why}
+  if job.why == 'agent' then event.child = job.child end
   if (job.why == 'approval' or job.why == 'lost') and job.question > 1 then
     event.call_id = job.id .. '~' .. job.question
   end
@@ -103,7 +107,7 @@ function hooks.moved(job, was)
   status.touch(run)
   if job.reserved and (was == 'running' or job.state == 'idle') then budget.release(run, job) end
   if job.state == 'running' then metrics.observe('wait_seconds', job.queue, now - job.sent) end
-  if job.kind == 'turn' then turn.moved(run, job) else call_moved(run, round, job, was) end
+  if job.kind == 'turn' then turn.moved(run, job, was) else call_moved(run, round, job, was) end
   note_progress(run, round, job, was)
 end
 

@@ -41,6 +41,7 @@ end
 
 function indexes.rank(run)
   each(run, '*', adder(run))
+  for _, tag in ipairs(run.tags or {}) do adder(run)(keys.index(tag)) end
 end
 
 function indexes.enter(run, ended_at)
@@ -52,5 +53,6 @@ end
 function indexes.leave(run)
   keys.ids():remove(run.id)
   each(run, '*', remover(run))
+  for _, tag in ipairs(run.tags or {}) do keys.index(tag):remove(run.id) end
   indexes.leave_status(run)
 end

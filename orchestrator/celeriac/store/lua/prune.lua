@@ -1,5 +1,6 @@
 -- Removing ended runs. A family goes out of sight in one step, and its keys follow in slices.
 
+local cancel = require('cancel')
 local chores = require('chores')
 local clock = require('clock')
 local db = require('db')
@@ -28,18 +29,22 @@ local function remove_round(id)
   return true
 end
 
+function prune.leave_spec(run)
+  local spec = run.config.spec
+  keys.spec_users(spec):remove(run.id)
+  if keys.spec_users(spec):count() == 0 then
+    keys.specs():remove(spec)
+    keys.warming():remove(spec)
+    chores.clear('warming', spec)
+  end
+end
+
 local function remove_run(id)
   local run = runs.get(id)
   if not (drain(keys.children(id), remove_run) and drain(keys.rounds(id), remove_round)) then return false end
   if run then
     indexes.leave(run)
-    local spec = run.config.spec
-    keys.spec_users(spec):remove(id)
-    if keys.spec_users(spec):count() == 0 then
-      keys.specs():remove(spec)
-      keys.warming():remove(spec)
-      chores.clear('warming', spec)
-    end
+    prune.leave_spec(run)
   end
   for _, name in ipairs({'run', 'log', 'inbox', 'events'}) do keys[name](id):delete() end
   return true
@@ -51,12 +56,40 @@ function prune.remove(root)
   chores.add('prune', root.id)
 end
 
+local function is_over(run)
+  return runs.has_ended(run) and keys.live(run.id):count() == 0
+end
+
+-- Stop the family, and remove it once it has stopped.
+function prune.delete(args)
+  local run = runs.get(args.id)
+  if not run or run.removed then return {seen = 0} end
+  if run.parent then return db.refuse('sub_agent', run.root) end
+  run.deleting, run.config.notify = true, nil
+  chores.add('prune', run.id)
+  return {seen = 1}
+end
+
+local function stop_family(root)
+  cancel.run(root, 'It was deleted.')
+  -- A sub-agent that has been sent a message can be live below a run that has ended.
+  for _, id in ipairs(runs.has_ended(root) and keys.live(root.id):first(BATCH) or {}) do
+    if runs.get(id) then cancel.run(runs.get(id), 'It was deleted.') else keys.live(root.id):remove(id) end
+  end
+  chores.add_at(clock.now + 100, 'prune', root.id)
+end
+
 -- Also the timer of an import, which has been abandoned if it fires.
 function prune.attend(id)
   local root = runs.get(id)
   if root and root.importer then
     if root.import_lapses > clock.now then return chores.add_at(root.import_lapses, 'prune', id) end
     root.removed, root.importer = true, nil
+  end
+  if root and root.deleting and not root.removed then
+    if not is_over(root) then return stop_family(root) end
+    chores.clear('prune', id)
+    prune.remove(root)
   end
   if root and root.removed and not remove_run(id) then chores.add('prune', id) end
 end
@@ -71,7 +104,7 @@ function prune.batch(args)
     local run = runs.visible(id)
     if not run then
       ended:remove(id)
-    elseif runs.has_ended(run) and (args.status or run.status) == run.status and keys.live(id):count() == 0 then
+    elseif is_over(run) and (args.status or run.status) == run.status then
       prune.remove(run)
       pruned = pruned + 1
     else
@@ -79,6 +112,20 @@ function prune.batch(args)
     end
   end
   return {seen = #ids, pruned = pruned, kept = kept}
+end
+
+-- As `batch`, among these runs.
+function prune.among(args)
+  local pruned = 0
+  for _, id in ipairs(args.ids) do
+    local run, ended = runs.visible(id), keys.ended():score(id)
+    local is_old = run and ended and ended <= clock.now - args.age * 1000
+    if is_old and is_over(run) and (args.status or run.status) == run.status then
+      prune.remove(run)
+      pruned = pruned + 1
+    end
+  end
+  return {seen = #args.ids, pruned = pruned}
 end
 
 -- For `retention=`. True if it deleted any.

@@ -46,7 +46,7 @@ function runs.upwards(run)
 end
 
 function runs.next_turn(run)
-  return {kind = 'turn', name = run.agent, queue = run.config.queue, safe = true}
+  return {kind = 'turn', name = run.agent, queue = run.config.queue, safe = true, limits = run.config.limits}
 end
 
 function runs.advance(run, round, memo)

@@ -4,8 +4,11 @@ local clock = require('clock')
 local db = require('db')
 local events = require('events')
 local indexes = require('indexes')
+local interrupt = require('interrupt')
+local jobs = require('jobs')
 local keys = require('keys')
 local metrics = require('metrics')
+local prune = require('prune')
 local quarantine = require('quarantine')
 local rounds = require('rounds')
 local runs = require('runs')
@@ -28,9 +31,10 @@ function start.create(id, args, lineage)
   quarantine.vouch(run)
   start.share_spec(run, args.spec)
   indexes.enter(run)
-  keys.log(id):push(args.message)
+  for _, message in ipairs(args.messages) do keys.log(id):push(message) end
   events.emit(run, {type = 'status', status = 'running'})
   lineage.scope, lineage.root = id, lineage.root or args.round .. '-body'
+  lineage.priority, lineage.share = run.config.priority, run.config.share
   local round = rounds.create(args.round, lineage, runs.next_turn(run))
   runs.advance(run, round, {context_at = 0})
   rounds.arm(round)
@@ -41,7 +45,9 @@ end
 function start.run(args)
   local taken = runs.get(args.id)
   if taken and not runs.visible(args.id) then return db.refuse('busy') end
-  if taken then return {agent = taken.agent}, {context = keys.run(taken.root or taken.id):get('context')} end
+  if taken then
+    return {agent = taken.agent, tenant = taken.tenant}, {context = keys.run(taken.root or taken.id):get('context')}
+  end
   start.create(args.id, args, {root = args.root_task, parent = args.parent_task})
   metrics.count('runs', 'started', args.run.agent, 1)
   if args.context then keys.run(args.id):set('context', args.context) end
@@ -54,5 +60,23 @@ start.send = runs.request(function(run, args)
   run.unread = unread
   keys.inbox(run.id):push(args.blocks)
   events.emit(run, {type = 'message', text = args.text})
-  if run.cancelling then run.reopens = true elseif runs.has_ended(run) then status.reopen(run) end
+  if run.cancelling then
+    run.reopens = true
+  elseif runs.has_ended(run) then
+    status.reopen(run)
+  elseif args.interrupt then
+    interrupt.run(run)
+  end
+end)
+
+-- Earlier thinking is bound to the old prompt and tools, so it is left out from here on.
+start.upgrade = runs.request(function(run, args)
+  local round = runs.round(run)
+  if not round or rounds.body(round).state == 'running' or round.memo.hold_inbox then return db.refuse('busy') end
+  if run.config.spec == args.digest then return end
+  prune.leave_spec(run)
+  run.config.spec, run.config.unsafe = args.digest, run.config.unsafe or args.unsafe or nil
+  start.share_spec(run, args.spec)
+  round.memo.thinking_from = keys.log(run.id):length()
+  if rounds.body(round).why == 'cache' then jobs.release(rounds.body(round)) end
 end)

@@ -39,12 +39,14 @@ function subagents.start(args)
   if due then jobs.wake_at(job, due) end
   local run = args.run
   run.parent, run.call, run.root, run.depth = parent.id, job.id, parent.root or parent.id, (parent.depth or 0) + 1
+  run.tenant, run.labels, run.tags = parent.tenant, parent.labels, parent.tags
+  run.config.priority, run.config.share = parent.config.priority, parent.config.share
   keys.children(parent.id):push(id)
   budget.hand_over(start.create(id, args, {root = jobs.round(job).root, parent = job.task}))
 end
 
 local function give_outcome(job, run)
-  if run.status == 'done' then return jobs.finish(job, nil, runs.answer(run)) end
+  if run.status == 'done' then return jobs.deliver(job, runs.answer(run)) end
   if job.recalled then return jobs.recalled(job, not run.config.unsafe) end
   local text = 'The sub-agent ended as ' .. run.status .. '. ' .. run.reason
   if run.status == 'failed' then jobs.retry_or_finish(job, 'error', text) else jobs.finish(job, 'error', text) end

@@ -11,6 +11,7 @@ local keys = require('keys')
 local rounds = require('rounds')
 local runs = require('runs')
 local status = require('status')
+local tenants = require('tenants')
 local values = require('values')
 local warming = require('warming')
 
@@ -26,7 +27,7 @@ end
 function turn.admit(run, job)
   if run.paused then return jobs.move(job, 'idle') end
   if is_first_of_sub_agent(run) and not warming.admit(run, job) then return end
-  return budget.reserve(run, job)
+  return tenants.has_room(run, job) and budget.reserve(run, job) and tenants.reserve(run, job)
 end
 
 function turn.brief(run, job, grant, blobs)
@@ -46,10 +47,12 @@ function turn.brief(run, job, grant, blobs)
 end
 
 -- However an attempt ends without storing its reply, its text is withdrawn.
-function turn.moved(run, job)
+function turn.moved(run, job, was)
+  if was == 'running' and job.promised then tenants.release(job) end
+  if was == 'running' and job.paid then accounts.settle(job) end
   if job.serial and job.state ~= 'done' then events.emit(run, {type = 'discarded'}) end
-  job.serial, job.reported = nil, nil
-  local stands_back = job.state == 'idle' or job.why == 'budget' or job.why == 'api'
+  job.serial, job.reported, job.events_from = nil, nil, nil
+  local stands_back = job.state == 'idle' or job.why == 'budget' or job.why == 'api' or job.why == 'tenant'
   if stands_back and is_first_of_sub_agent(run) then warming.leave(run) end
 end
 
@@ -67,10 +70,12 @@ end
 -- twice counts once.
 local function record(run, job, report)
   job.request_id = report.request_id or job.request_id
-  if report.serial <= (job.serial or 0) or not (report.text or next(report.usage)) then return end
+  if report.serial <= (job.serial or 0) or not (report.events or next(report.usage)) then return end
   budget.spend(run, job, report.usage, job.reported or {})
+  tenants.spend(run, report.usage, job.reported or {})
+  job.events_from = job.events_from or keys.events(run.id):length()
   job.serial, job.reported = report.serial, report.usage
-  if report.text then events.emit(run, {type = 'text', text = report.text}) end
+  for _, encoded in ipairs(report.events or {}) do events.emit_encoded(run, encoded) end
   if is_first_of_sub_agent(run) then warming.finish(run) end
   if run.stuck then status.touch(run) end
   run.stuck = nil

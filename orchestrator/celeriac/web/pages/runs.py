@@ -8,10 +8,11 @@ from tornado import web
 from celeriac.store.listing import Filter
 from celeriac.store.records import Status, read_status
 from celeriac.views import overview
+from celeriac.views.typed import read_labels
 from celeriac.web.base import Page
 
 _PER_PAGE = 50
-_BOXES = {"agent": "Agent", "id": "Id starts with"}
+_BOXES = {"agent": "Agent", "tenant": "Tenant", "label": "label=value", "id": "Id starts with"}
 
 
 class RunList(Page):
@@ -34,6 +35,8 @@ class RunList(Page):
             status=read_status(typed["status"]) if typed["status"] else None,
             needs_person=bool(typed["person"]),
             id_prefix=typed["id"],
+            tenant=typed["tenant"],
+            labels=read_labels([typed["label"]]),
         )
         runs, total = await store.listing.page(wanted, offset, _PER_PAGE)
         return {

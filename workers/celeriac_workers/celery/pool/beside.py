@@ -55,8 +55,8 @@ class _Beside:
         try:
             while True:
                 served = {shortcut(Kind.CALL, queue): bool(_tool_slots) for queue in self._queues()}
-                if self._binding.turn_queue in self._queues():
-                    served[shortcut(Kind.TURN, self._binding.turn_queue)] = True
+                for queue in self._binding.turn_queues.intersection(self._queues()):
+                    served[shortcut(Kind.TURN, queue)] = True
                 claimant.announce(served)
                 await asyncio.sleep(_FOLLOW_QUEUES_EVERY)
         finally:

@@ -63,7 +63,7 @@ class Dispatcher:
         self._ended: deque[_Running] = deque()
         self._collecting = False
         self._lent: set[object] = set()
-        self._queues, self._turns, self._attached = queues, binding.turn_queue, binding.attached
+        self._queues, self._turns, self._attached = queues, binding.turn_queues, binding.attached
         self.tool_slots, self._turn_slots = Slots(self._call_lists, size), Slots(self._turn_lists, TURN_SLOTS)
         self._opening = spawn(self._open())
 
@@ -77,12 +77,12 @@ class Dispatcher:
         )
 
     def _turn_lists(self) -> list[str]:
-        return [self._prefixes.turn + queue for queue in self._queues() if queue == self._turns]
+        return [self._prefixes.turn + queue for queue in self._queues() if queue in self._turns]
 
     def _call_lists(self) -> list[str]:
         if self._attached:
             return [self._prefixes.call + queue for queue in self._queues() if self.tool_slots.size]
-        return [self._prefixes.call + queue for queue in self._queues() if queue != self._turns]
+        return [self._prefixes.call + queue for queue in self._queues() if queue not in self._turns]
 
     def close(self) -> None:
         if not self._opening.cancel() and not self._opening.cancelled():

@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jsonschema  # type: ignore[import-untyped]
 
+from celeriac_workers.tools.resources import Resource
 from celeriac_workers.tools.schema import InvalidArguments, Schema, alternatives, forgive
 
 _UNIONS = ("oneOf", "anyOf", "allOf")
@@ -13,6 +15,7 @@ _UNIONS = ("oneOf", "anyOf", "allOf")
 
 class SchemaParameters:
     def __init__(self, schema: Schema) -> None:
+        self.resources: Mapping[str, Resource] = {}
         self.context: list[str] = []
         self._validator = jsonschema.validators.validator_for(schema)(schema)
         # The API takes no union at the root, so Claude is shown all properties. Validation still applies it.

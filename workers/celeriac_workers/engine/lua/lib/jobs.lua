@@ -71,7 +71,7 @@ function jobs.move(job, state, why, note)
   if job.token then claims.stop(job) end
   if job.draft then rounds.discard(job) end
   if was == 'queued' or job.why == 'window' then windows.leave(job, state) end
-  if job.admitted and state ~= 'queued' and why ~= 'window' then limits.give_back(job) end
+  if job.admitted and state ~= 'queued' and why ~= 'window' and why ~= 'share' then limits.give_back(job) end
   if was == 'running' then job.left = state ~= 'done' and now or nil elseif state == 'running' then job.left = nil end
   job.state, job.why, job.due, job.line, job.token, job.note = state, why, nil, nil, nil, note
   hooks.moved(job, was)
@@ -149,9 +149,22 @@ function jobs.finish(job, failure, output)
     values.set(job, 'out', output)
     job.size = #output
   end
-  job.failure, job.ended, job.fallback, job.recalled = failure, now, nil, nil
+  job.failure, job.ended, job.fallback, job.recalled, job.in_review = failure, now, nil, nil, nil
   jobs.move(job, 'done')
   rounds.count_down(job)
+end
+
+-- A result that no worker has seen: a sub-agent's, a person's, or the end of a sleep. A `reviewed` job
+-- goes out once more with it, as one does that is to be checked for approval.
+function jobs.deliver(job, output)
+  if output then
+    values.set(job, 'out', output)
+    job.size = #output
+  end
+  if not job.reviewed then return jobs.finish(job) end
+  job.in_review, job.needs_approval, job.fallback, job.recalled = true, true, nil, nil
+  jobs.move(job, 'held', 'paused')
+  jobs.release(job)
 end
 
 function jobs.retry_or_finish(job, failure, text)
@@ -224,6 +237,7 @@ function jobs.attend(id)
   if job.due > now then return jobs.wake_at(job, job.due) end
   if job.state == 'running' then return jobs.time_out(job, jobs.is_safe(job)) end
   if job.state == 'held' then return jobs.release(job) end
+  if job.fallback and not job.fallback.failure then return jobs.deliver(job, job.fallback.output) end
   if job.fallback then return jobs.finish(job, job.fallback.failure, job.fallback.output) end
   job.due = nil
   if not job.recalled and not recall(job) then jobs.recalled(job, false) end

@@ -10,6 +10,7 @@ local clock = require('clock')
 local db = require('db')
 local jobs = require('jobs')
 local keys = require('keys')
+local places = require('places')
 local windows = require('windows')
 
 local limits = ...
@@ -18,7 +19,6 @@ local now = clock.now
 
 local NOT_YET = 9e15  -- the start time of a job that is on its way
 local LOOK_AGAIN = 10000
-local heads = {}
 
 local function line_of(name)
   return 'limit:' .. name
@@ -39,22 +39,12 @@ local function room(name, limit)
   return limit.rate and math.min(free, limit.rate - keys.starts(name):count()) or free
 end
 
--- A job's place counts from the head of the line and not from its tail, so the first calls of a
--- small round pass the thousands that a large one has waiting. At a key, the first comes first.
+-- At a key, the first comes first.
 local function place_for(job, limit)
-  local known, name = settings(limit), limit.name
-  if limit.is_key then
-    known.places = known.places + 1
-    return known.places
-  end
-  if not heads[name] then
-    local first, places = keys.line(line_of(name)):first(1)
-    heads[name] = first[1] and places[first[1]] or 0
-  end
-  local round = jobs.round(job)
-  round.places = round.places or {}
-  round.places[name] = math.max(round.places[name] or 0, heads[name]) + 1
-  return round.places[name]
+  if not limit.is_key then return places.next(line_of(limit.name), job) end
+  local known = settings(limit)
+  known.places = known.places + 1
+  return known.places
 end
 
 local function wait_at(job, limit)
@@ -147,7 +137,11 @@ function limits.attend(name, timed)
     if not next_up[1] then break end
     for _, job in ipairs(next_up) do admit(job) end
   end
-  if keys.line(line):count() > 0 then next_look = math.min(next_look or math.huge, now + LOOK_AGAIN) end
+  if keys.line(line):count() > 0 then
+    next_look = math.min(next_look or math.huge, now + LOOK_AGAIN)
+  else
+    places.forget(line)
+  end
   if not next_look and keys.taken(name):count() == 0 and keys.starts(name):count() > 0 then
     next_look = now + LOOK_AGAIN
   end

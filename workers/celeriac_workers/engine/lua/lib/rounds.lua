@@ -29,7 +29,9 @@ end
 -- A round that `job` opens: it has the job's scope, and continues its lineage.
 function rounds.create_after(job, id, body)
   local before = jobs.round(job)
-  return rounds.create(id, {scope = before.scope, root = before.root, parent = job.task}, body)
+  local round = {scope = before.scope, root = before.root, priority = before.priority, share = before.share}
+  round.parent = job.task
+  return rounds.create(id, round, body)
 end
 
 function rounds.body(round)

@@ -35,6 +35,7 @@ end
 
 -- Claims the job, or moves it elsewhere.
 function claim.begin(job, args)
+  if job.void and (tonumber(args.task:match('%.(%d+)$')) or 1) <= job.void then return end
   local cancelled = job.index and jobs.round(job).cancelled
   if cancelled then return jobs.cancel(job, cancelled) end
   if SUSPECTS_AT_ONCE[job.losses] and not has_room_for_suspect(job, args.token) then
@@ -56,6 +57,7 @@ function claim.grant(job, blobs)
     needs_approval = job.needs_approval, cleared = job.cleared, safe = jobs.is_safe(job),
   }
   local named = {input = values.get(job, 'in')}
+  grant.in_review, grant.shape = job.in_review, job.shape
   hooks.brief(job, grant, named)
   return {job.id, job.kind or 'call', grant, db.lay_out(named, blobs)}
 end

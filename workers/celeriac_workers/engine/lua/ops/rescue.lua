@@ -37,6 +37,7 @@ local function sweep(args, state)
   local overdue = {}
   for _, name in ipairs(keys.queues():fields()) do
     resend(name, jobs.queue(name).taken - OVERTAKEN)
+    if jobs.queue(name).shared then chores.add('sharing', name) end
     busy = busy or jobs.queue(name).taken > now - CALM or keys.sent(name):first(1)[1]
     if keys.sent(name):first(1, now - UNCLAIMED)[1] then overdue[#overdue + 1] = name end
   end

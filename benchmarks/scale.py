@@ -370,7 +370,8 @@ def pacing(lab):
             for started in runs:
                 started.result()
             allowed = limit * ((time.monotonic() - began) / 60 + 0.01)
-            yield f"{measure}: {buckets.taken[measure] / allowed:.0%} of the limit, {buckets.refused} refused for 600 runs"
+            used = buckets.taken[measure] / allowed
+            yield f"{measure}: {used:.0%} of the limit, {buckets.refused} refused for 600 runs"
             for worker in workers:
                 worker.terminate()
                 worker.wait()
@@ -401,9 +402,10 @@ def small_tenant_beside_large(lab):
 
     start_many(10_000, prompt(1, 1), tenant="large")
     lab.workers(1)
-    busy, left = timed(ten, 5), ours.app.count(tenant="large", status="running")
+    busy, left = timed(ten, 15), ours.app.count(tenant="large", status="running")
     wait_until(lambda: not ours.app.count(tenant="large", status="running"), "the large tenant", 600)
-    yield f"ten runs: {timed(ten, 5) * 1000:.0f} ms alone, {busy * 1000:.0f} ms with {left:,} of another's still live"
+    alone = timed(ten, 5)
+    yield f"ten runs: {alone * 1000:.0f} ms alone, {busy * 1000:.0f} ms beside {left:,} that are still live"
 
 
 @case

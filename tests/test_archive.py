@@ -126,7 +126,8 @@ def test_prune_spares_live_runs_and_leaves_no_key_behind(own):
     live.cancel()
     assert own.app.prune(older_than=0) == 1
     left = {key.decode().removeprefix("celeriac:{shop}:") for key in own.redis.client.keys("celeriac:{*")}
-    counters = {key for key in left if key.startswith("hour:")}
+    of_the_api = {"models", "accounts", "timers"}
+    counters = {key for key in left if key.startswith(("hour:", "usage:"))} | of_the_api
     assert left - counters == {"meta", "claimants", "workers", "serves", "landings", "queues"}
 
 

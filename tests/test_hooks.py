@@ -1,6 +1,7 @@
 """Hooks, resources, and a client for each tenant."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -87,7 +88,7 @@ def test_a_tenants_bad_key_or_rate_limit_holds_only_that_tenant_and_no_key_is_st
     own.serve(hooked).worker()
 
     def answer(transcript):
-        key = {name.lower(): value for name, value in transcript.headers.items()}["x-api-key"]
+        key = re.search(r"key-of-\w+", str(transcript.headers))[0]
         return {
             "key-of-bad": Error(401, "authentication_error", "invalid x-api-key"),
             "key-of-busy": Error(429, "rate_limit_error", headers={"retry-after": "600"}),

@@ -233,4 +233,4 @@ def test_each_method_has_an_async_twin(fleet):
     public = {
         name for name in vars(type(run)) if not name.startswith("_") and callable(getattr(type(run), name))
     }
-    assert all(f"a{name}" in public or name[1:] in public for name in public)
+    assert all(f"a{name}" in public or name[1:] in {*public, "context"} for name in public)

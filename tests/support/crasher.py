@@ -14,7 +14,17 @@ from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine import client
 from support.shop import note, task
 
-UPKEEP = ("arrive.", "format1.", "beat.", "rescue.", "read.", "status.", "broker.depth", "broker.broadcast")
+UPKEEP = (
+    "arrive.",
+    "accounts.",
+    "format1.",
+    "beat.",
+    "rescue.",
+    "read.",
+    "status.",
+    "broker.depth",
+    "broker.broadcast",
+)
 
 
 def die_at(point):

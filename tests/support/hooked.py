@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import anthropic
 from celery import Celery
+from mcp import StdioServerParameters
 
 from celeriac import CallHook, Celeriac, Context, ToolError, TurnHook, sleep
-from support.servers import TESTS
+from support.servers import clean_env
 from support.shop import note, task
 
 
@@ -101,7 +102,10 @@ def make(url=None):
         "look",
         "theirs",
     ]
-    served = app.mcp([sys.executable, str(TESTS / "support" / "mcp_server.py")], prefix="mcp_")
+    served = app.mcp(
+        StdioServerParameters(command=sys.executable, args=["-m", "support.mcp_server"], env=clean_env()),
+        prefix="mcp_",
+    )
     return SimpleNamespace(
         app=app,
         clerk=app.agent("clerk", tools=[*tools, app.agent("helper")]),

@@ -99,10 +99,8 @@ class ScriptedClaude:
             return _send_json(connection, 200, model.described(), {})
         try:
             transcript, history = self._read(request)
-            account, usage = (
-                (request.headers.get("x-api-key"), transcript.body.get("model")),
-                transcript.usage,
-            )
+            key = request.headers.get("x-api-key") or request.headers.get("authorization")
+            account, usage = (key, transcript.body.get("model")), transcript.usage
             uncached = usage["input_tokens"] + usage.get("cache_creation_input_tokens", 0)
             reply = (self.limits and self.limits.admit(account, uncached)) or self._choose(
                 transcript, history

@@ -21,7 +21,9 @@ local FACTS_LAST = 86400000  -- Platforms gain features.
 local MINUTE = 60000         -- A bucket fills in this long.
 local UNLIMITED_FOR = 600000 -- after a reply that named no limits
 local PROBES, PROBES_LAST = 4, 3000
-local MARGIN = 100           -- Milliseconds of filling that stay in a bucket.
+-- What stays in a bucket: so many milliseconds of filling, and so many of the largest recent requests.
+local MARGIN, SPARE_REQUESTS, SPARE_AT_FIRST = 100, 4, 16
+local SAMPLES = 10           -- of which a typical request is the running mean
 local ROUNDING = {requests = 1, input = 1000, output = 1000}
 
 local function model_doc(name)
@@ -56,7 +58,9 @@ local function free_at(account)
     return math.max(time, (account.probes or 0) >= PROBES and account.probed + PROBES_LAST or 0)
   end
   for _, bucket in pairs(account.buckets) do
-    local wanted = math.min(bucket.typical + bucket.limit * MARGIN / MINUTE, bucket.limit)
+    local requests = (bucket.samples or 0) < SAMPLES and SPARE_AT_FIRST or SPARE_REQUESTS
+    local spare = math.min(bucket.limit * MARGIN / MINUTE + requests * bucket.largest, bucket.limit / 4)
+    local wanted = math.min(bucket.typical + spare, bucket.limit)
     if bucket.level < wanted then
       time = math.max(time, now + math.ceil((wanted - bucket.level) * MINUTE / bucket.limit))
     end
@@ -88,8 +92,11 @@ function accounts.observe(args)
   for name, seen in pairs(args.limits) do
     local bucket = account.buckets[name]
     if not bucket then  -- The other first requests may not show in what remains.
-      bucket = {typical = seen.guess, level = seen.remaining - ((account.probes or 1) - 1) * seen.guess}
+      bucket = {typical = seen.guess, largest = seen.guess}
+      bucket.level = seen.remaining - ((account.probes or 1) - 1) * seen.guess
       if job and job.paid and name ~= 'output' then job.paid[name] = seen.guess end
+    elseif not bucket.samples then
+      bucket.largest, bucket.typical = math.max(bucket.largest, seen.guess), (bucket.typical + seen.guess) / 2
     end
     -- It shows less if others use the account too. It can show more only by being out of date.
     bucket.limit, bucket.level = seen.limit, math.min(bucket.level, seen.remaining + ROUNDING[name])
@@ -106,7 +113,8 @@ function accounts.settle(job)
   local cost = {requests = 1, input = input, output = usage.output_tokens or 0}
   for name, bucket in pairs(open(job.account).buckets or {}) do
     bucket.level = bucket.level + (paid[name] or bucket.typical) - cost[name]
-    bucket.samples = math.min((bucket.samples or 0) + 1, 10)
+    bucket.largest = math.max(bucket.largest * 0.99, cost[name])
+    bucket.samples = math.min((bucket.samples or 0) + 1, SAMPLES)
     bucket.typical = bucket.typical + (cost[name] - bucket.typical) / bucket.samples
   end
   chores.add('accounts', job.account)

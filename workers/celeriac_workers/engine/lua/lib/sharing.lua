@@ -16,6 +16,7 @@ local now = clock.now
 
 local SMALLEST, LARGEST = 8, 1024
 local LASTS = 30000     -- after the last such job, and after the last of a higher priority
+local NEWCOMER_LASTS = 2000
 local SLOW_CLAIM = 50   -- A message that waited longer shows that there were too many.
 local out = {}
 
@@ -34,10 +35,11 @@ local function let_out(job, state)
   windows.send(job)
 end
 
--- While a higher priority is about, lower ones get the smallest window, which leaves workers room for it.
+-- While a higher priority is about, or a tenant with little to do, the window is at its smallest. So
+-- workers take in no more than they can soon finish, and have room when that one comes again.
 local function has_room(name, state, priority)
-  local outranked = priority < state.highest and now < state.highest_until
-  return not state.recall and count_out(name, 0) < (outranked and SMALLEST or state.size)
+  local yields = (priority < state.highest and now < state.highest_until) or now < (state.newcomer_until or 0)
+  return not state.recall and count_out(name, 0) < (yields and SMALLEST or state.size)
 end
 
 function sharing.enter(job)
@@ -55,7 +57,11 @@ function sharing.enter(job)
   if priority > state.lowest then state.recall = true end
   local line = line_of(job.queue)
   if not state.waiting and has_room(job.queue, state, priority) then return let_out(job, state) end
-  jobs.hold(job, 'share', line, places.next(line, job))
+  local place = places.next(line, job)
+  if state.waiting and not job.index and place <= places.head(line, priority) + 1 then
+    state.newcomer_until = now + NEWCOMER_LASTS
+  end
+  jobs.hold(job, 'share', line, place)
   state.waiting = true
   chores.add('sharing', job.queue)
 end

@@ -15,6 +15,7 @@ from celery.bin.worker import worker as celery_worker
 from celeriac import Celeriac
 from celeriac.cli import main
 from celeriac.testing import batch, call
+from celeriac.testing.script import pick
 from support.fleet import PATIENCE
 from support.servers import ROOT
 from support.values import png
@@ -22,6 +23,7 @@ from support.values import png
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = ["README.md", "docs/migrating.md"]
 NOTEBOOKS = ["docs/tools.md", "docs/runs.md", "docs/integrations.md", "docs/claude.md"]
+NOTEBOOKS += ["docs/tenants.md", "docs/hooks.md"]
 TESTS = ["docs/testing.md"]
 
 
@@ -63,7 +65,7 @@ def follow(celeriac_harness, tmp_path, monkeypatch):
             exec(snippet, vars(module))
             if number == 0:
                 assert isinstance(module.app, Celeriac)
-                module.harness = celeriac_harness(module.app, lambda t: scripts[t.prompt][t.turn])
+                module.harness = celeriac_harness(module.app, lambda t: pick(scripts[t.prompt], t))
         return module
 
     return run_page
@@ -98,6 +100,19 @@ def test_the_page_on_runs(follow, capsys):
     page.on_webhook(run.id, page.harness.pending(run)[0].id)
     assert (run.result(PATIENCE), run.calls()[0].output) == ("Signed.", {"signed": True})
     assert re.search(r"Refunded\. 0\.0\d+\nOn Monday\.\nAll is well\.", capsys.readouterr().out)
+
+
+def test_the_page_on_tenants(follow, capsys):
+    page = follow("docs/tenants.md", {"My orders?": [call("orders"), lambda t: t.results[0][0]]})
+    assert re.fullmatch(r"acme-1\n\S+ desk \d+ 0\.\d+\n", capsys.readouterr().out) and page.app.count() == 0
+
+
+def test_the_page_on_hooks(follow):
+    asked = [call("query", sql=sql) for sql in ("select 'a'", "select 'a@b'", "DROP table t")]
+    run = follow("docs/hooks.md", {"Go.": [batch(*asked), "Done."]}).analyst.start("Go.")
+    run.result(PATIENCE)
+    outcomes = [made.output or made.error for made in run.calls()]
+    assert outcomes == [[["a"]], "[It held an address.]", "That is not allowed."]
 
 
 def test_the_page_on_integrations(follow, capsys, monkeypatch):

@@ -312,16 +312,16 @@ def test_stock_flower_sees_our_workers_and_revokes_a_call(fleet):
     assert get(f"{fleet.site}/worker/{fleet.workers[0].name}")[0] == get(f"{fleet.site}/broker")[0] == 200
 
 
-def test_the_list_filters_by_tenant_and_label_and_the_metrics_name_no_tenant(fleet, flower, visit):
+def test_the_list_filters_by_tenant_and_label_and_the_metrics_name_no_tenant(fleet, visit):
     tenant = unique("<b>tenant")
     runs = [fleet.start("Done.", tenant=tenant, labels={"user": user}) for user in ("u1", "u2")]
     assert [run.result(PATIENCE) for run in runs] == ["Done."] * 2
-    page = visit(f"{flower}/runs")
+    page = visit(f"{fleet.site}/runs")
     page.get_by_label("Tenant").fill(tenant)
     page.get_by_role("button", name="Filter").click()
     expect(page.locator("#list td.id")).to_have_text([run.id for run in reversed(runs)])
     page.get_by_label("label=value").fill("user = u1")
     page.get_by_role("button", name="Filter").click()
     expect(page.locator("#list td.id")).to_have_text([runs[0].id])
-    metrics = page.request.get(f"{flower}/metrics").text()
+    metrics = page.request.get(f"{fleet.site}/metrics").text()
     assert "celeriac_" in metrics and "tenant" not in metrics

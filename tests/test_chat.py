@@ -1,12 +1,13 @@
 """What a chat needs: richer events, repeatable messages, interrupting, and approval with an edit."""
 
 import json
+import threading
 
 import pytest
 
-from celeriac import Conflict, InvalidInput
+from celeriac import Budget, Celeriac, Conflict, Context, InvalidInput, NotFound
 from celeriac.testing import Reply, batch, call
-from support.fleet import PATIENCE, pending, unique, until
+from support.fleet import PATIENCE, pending, reaches, unique, until
 
 
 def seen(run, kind):
@@ -111,3 +112,61 @@ def test_an_edit_is_checked_recorded_and_told_to_claude(fleet):
     assert made.arguments == json.loads(made.decisions[0].edit) == {"amount": 250} and "250" in str(
         made.output
     )
+
+
+def test_an_interrupt_lets_a_sub_agents_side_effect_finish_and_then_stops_it(fleet):
+    tag = unique()
+    inner = fleet.script(batch(call("write", tag=tag, gate=tag), call("gated", tag="no")), "Unwanted.")
+    run = fleet.start(call("helper", prompt=inner), lambda t: t.text)
+    fleet.noted(f"start {tag}")
+    run.send("Never mind.", interrupt=True)
+    fleet.open(tag)
+    assert run.result(PATIENCE) == "Never mind."
+    [child] = run.children()
+    assert (child.status, [made.failure or made.output for made in child.calls()]) == (
+        "cancelled",
+        [tag, "cancelled"],
+    )
+
+
+@pytest.mark.parametrize("then", ["defers", "fails"])
+def test_a_call_that_an_interrupt_has_spared_neither_waits_nor_retries(celeriac_harness, then):
+    app, began, go = Celeriac(), [], threading.Event()
+
+    @app.tool(idempotent=True, retries=3)
+    def act(context: Context) -> str:
+        began.append(context.attempt)
+        go.wait(PATIENCE)
+        return context.defer() if then == "defers" else 1 / 0
+
+    agent = app.agent("agent", tools=[act])
+    celeriac_harness(app, [call("act"), lambda t: t.text])
+    run = agent.start("Go.")
+    until(lambda: began)
+    run.send("Stop.", interrupt=True)
+    go.set()
+    assert (run.result(PATIENCE), began) == ("Stop.", [1])
+
+
+def test_a_request_that_is_cut_before_its_reply_begins_counts_as_a_turn(celeriac_harness):
+    app, go = Celeriac(), threading.Event()
+    agent = app.agent("agent", budget=Budget(turns=1))
+    harness = celeriac_harness(app, lambda t: go.wait(PATIENCE) and "Late.")
+    run = agent.start("Go.", tenant="acme")
+    until(lambda: harness.claude.requests)
+    run.send("Again.", interrupt=True)
+    go.set()
+    reaches(run, "paused")
+    assert run.usage.turns == app.usage(tenant="acme").total.turns == len(harness.claude.requests) == 1
+
+
+def test_a_reader_does_not_pass_on_to_another_run_with_the_same_id(fleet):
+    first = fleet.start("One.", id=unique(), tenant="a")
+    first.result(PATIENCE)
+    stream = first.events(forever=True)
+    assert [next(stream).type for _ in range(4)][-1] == "status"
+    first.delete()
+    fleet.start(call("echo"), "Theirs.", id=first.id, tenant="b").result(PATIENCE)
+    for read in (lambda: next(stream), first.result, first.messages, first.calls):
+        with pytest.raises(NotFound, match="another has its id"):
+            read()

@@ -98,6 +98,7 @@ def test_sub_agents_forks_and_imports_keep_the_tenant_and_runs_are_found_pruned_
         run["id"] for run in json.loads(own.cli("runs", "--tenant", "globex", "--label", "user=u1", "--json"))
     ] == [other.id]
 
+    assert "given twice" in own.cli("delete", "--label", "user=u1", "--label", "user=u2", "--yes", code=1)
     saved = helped.export()
     assert (app.prune(tenant="acme", older_than="1h"), app.prune(tenant="acme"), app.count()) == (0, 2, 3)
     assert app.import_run(saved) in app.runs(**acme)

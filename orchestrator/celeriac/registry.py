@@ -1,6 +1,7 @@
 """An app's tools and agents: checking them as they are defined, and finding the code for a job."""
 
 import asyncio
+import contextlib
 import importlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,7 +32,7 @@ from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.celery.task_tools import TaskTool, is_task
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind
-from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
+from celeriac_workers.engine.verdicts import Failed, Lost, Returned, Verdict
 from celeriac_workers.loops import PerProcess, engine_loop
 from celeriac_workers.tools import call, resources
 from celeriac_workers.tools.hooks import Hooks
@@ -316,16 +317,17 @@ class Registry:
         )
 
     def _review(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        async def load() -> Returned:
+        async def load() -> Returned | None:
             calls = self.store().patient.calls
-            job = await calls.job(claim.job)
-            return (
-                Returned(*[await calls.value(job, value) for value in ("out", "media")])
-                if job
-                else Returned(b"null")
-            )
+            with contextlib.suppress(NotFound):
+                if job := await calls.job(claim.job):
+                    result = Returned(await calls.value(job, "out"), await calls.value(job, "media"))
+                    # A cancel meanwhile would have put its own text in the result's place.
+                    return result if (job := await calls.job(claim.job)) and job.in_review else None
+            return None
 
-        return call.review(tool, self.call_hooks, claim, engine_loop.wait(load()))
+        result = engine_loop.wait(load())
+        return call.review(tool, self.call_hooks, claim, result) if result else Lost()
 
     def _report_progress(self, claim: Claim[Any], message: str) -> None:
         self.store().turns.report_progress(claim, message)

@@ -30,12 +30,15 @@ _QUIET = 1.0
 def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
     """Returns the exit code. `alone`: the run's only worker ends with this command."""
     store, view, seen = target.app.store.patient, _View(run), 0
+    same = waiting.SameRun()
     view.note(f"Run {run.id}")
     try:
         while True:
             try:
                 batch = engine_loop.wait(
-                    asyncio.wait_for(waiting.next_events(store, waiting.Cursor(run.id, seen), True), _QUIET)
+                    asyncio.wait_for(
+                        waiting.next_events(store, waiting.Cursor(run.id, seen), same, True), _QUIET
+                    )
                 )
             except TimeoutError:
                 view.explain(

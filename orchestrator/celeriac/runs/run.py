@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
-from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
@@ -38,8 +37,7 @@ class Run(Generic[Output]):
 
     def __init__(self, home: Home, id: str, agent: str, known: RunInfo | None = None) -> None:
         self.id, self.agent, self._home = id, agent, home
-        if known:
-            self._fixed = known
+        self._same = waiting.SameRun(known)
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.agent}>"
@@ -54,16 +52,21 @@ class Run(Generic[Output]):
     def _store(self) -> RunStore:
         return self._home.store()
 
+    async def _doc(self) -> RunDoc:
+        self._same.check(run := await self._store.runs.get(self.id))
+        return run
+
     async def _info(self) -> RunInfo:
         """Status, reason, usage, budget and times, in one read."""
-        return (await reasons.state(self._store, self.id)).run.info()
+        self._same.check(info := (await reasons.state(self._store, self.id)).run.info())
+        return info
 
     info, ainfo = twins(_info)
 
-    @cached_property
+    @property
     def _fixed(self) -> RunInfo:
         """For what never changes."""
-        return self.info()
+        return self._same.known or self.info()
 
     @property
     def tenant(self) -> str | None:
@@ -74,7 +77,7 @@ class Run(Generic[Output]):
         return dict(self._fixed.labels)
 
     async def _context(self) -> dict[str, Any]:
-        stored = await self._store.runs.context(await self._store.runs.get(self.id))
+        stored = await self._store.runs.context(await self._doc())
         return msgspec.json.decode(stored or b"{}", type=dict[str, Any])
 
     _read_context, acontext = twins(_context)
@@ -100,12 +103,16 @@ class Run(Generic[Output]):
     def result(self, timeout: float | None = None) -> Output:
         """Wait for the answer. Raises `RunFailed`, `RunCancelled`, `RunPaused` or `TimeoutError`."""
         with waiting.from_any_code() as holds_slot:
-            return self._load(engine_loop.wait(waiting.answer(self._store, self.id, timeout, holds_slot)))
+            return self._load(
+                engine_loop.wait(waiting.answer(self._store, self.id, self._same, timeout, holds_slot))
+            )
 
     async def aresult(self, timeout: float | None = None) -> Output:
         with waiting.from_any_code() as holds_slot:
             return self._load(
-                await engine_loop.wait_async(waiting.answer(self._store, self.id, timeout, holds_slot))
+                await engine_loop.wait_async(
+                    waiting.answer(self._store, self.id, self._same, timeout, holds_slot)
+                )
             )
 
     def _load(self, answer: bytes) -> Output:
@@ -127,7 +134,7 @@ class Run(Generic[Output]):
         while True:
             with waiting.from_any_code() as holds_slot:
                 batch = engine_loop.wait(
-                    waiting.next_events(self._store, cursor, follow, holds_slot, forever)
+                    waiting.next_events(self._store, cursor, self._same, follow, holds_slot, forever)
                 )
             if not batch:
                 return
@@ -145,7 +152,7 @@ class Run(Generic[Output]):
         while True:
             with waiting.from_any_code() as holds_slot:
                 batch = await engine_loop.wait_async(
-                    waiting.next_events(self._store, cursor, follow, holds_slot, forever)
+                    waiting.next_events(self._store, cursor, self._same, follow, holds_slot, forever)
                 )
             if not batch:
                 return
@@ -154,11 +161,13 @@ class Run(Generic[Output]):
 
     async def _messages(self) -> list[dict[str, Any]]:
         """The whole conversation in the API's form, with what compaction has since replaced."""
-        return await transcript.messages(self._store, self.id)
+        messages = await transcript.messages(self._store, self.id)
+        await self._doc()
+        return messages
 
     async def _calls(self) -> list[Call]:
         """Every call, with its whole output, or its error and traceback."""
-        await self._store.runs.get(self.id)
+        await self._doc()
         return await self._store.calls.of_run(self.id)
 
     async def _pending(self) -> list[Call]:
@@ -246,7 +255,7 @@ class Run(Generic[Output]):
 
     async def _upgrade(self) -> None:
         """Move a run that waits or has ended to its agent's present system prompt and tools."""
-        await self._home.upgrade(await self._store.runs.get(self.id))
+        await self._home.upgrade(await self._doc())
 
     async def _delete(self) -> None:
         """Stop it if it is live, and remove it with its sub-agents. What it has spent stays counted."""

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 
 from celeriac import events, inputs
-from celeriac.errors import InvalidInput, RedisUnavailable, RunCancelled, RunFailed, RunPaused
+from celeriac.errors import InvalidInput, NotFound, RedisUnavailable, RunCancelled, RunFailed, RunPaused
 from celeriac.runs import reasons
-from celeriac.store.records import Status
+from celeriac.store.records import RunInfo, Status
 from celeriac.store.run_store import RunStore
 from celeriac_workers import telemetry
 from celeriac_workers.guests import slots
@@ -38,6 +38,20 @@ async def _refuse_if_starved(store: RunStore, run_id: str) -> None:
         raise slots.no_slot("so do too many others to leave that run a slot")
 
 
+class SameRun:
+    """An id can be used again once its run is deleted. A reader must not pass on to that other run."""
+
+    def __init__(self, known: RunInfo | None = None) -> None:
+        self.known = known
+
+    def check(self, run: RunInfo) -> None:
+        known = self.known = self.known or run
+        if (run.created, run.tenant, run.labels) != (known.created, known.tenant, known.labels):
+            raise NotFound(
+                f"Run {run.id} was deleted, and another has its id now. Get that one with app.run()."
+            )
+
+
 async def _next(notice: asyncio.Event, longest: float) -> None:
     timer = asyncio.get_running_loop().call_later(longest, notice.set)
     try:
@@ -47,7 +61,9 @@ async def _next(notice: asyncio.Event, longest: float) -> None:
     notice.clear()
 
 
-async def answer(store: RunStore, run_id: str, timeout: float | None, holds_slot: bool = False) -> bytes:
+async def answer(
+    store: RunStore, run_id: str, same: SameRun, timeout: float | None, holds_slot: bool = False
+) -> bytes:
     inputs.expect(InvalidInput, timeout=(timeout, float | int | None))
     state = None
     with store.runs.notices(run_id, of_events=False) as notice, contextlib.suppress(TimeoutError):
@@ -56,6 +72,7 @@ async def answer(store: RunStore, run_id: str, timeout: float | None, holds_slot
             while (
                 state := await store.patient.runs.state(run_id, with_answer=True)
             ).run.status.moves_by_itself:
+                same.check(state.run)
                 if holds_slot:
                     await _refuse_if_starved(store, run_id)
                 await _next(notice, _LOOK_SOON if holds_slot else _LOOK_AGAIN)
@@ -64,6 +81,8 @@ async def answer(store: RunStore, run_id: str, timeout: float | None, holds_slot
     ):  # However short the timeout, an ended run gives its answer.
         with contextlib.suppress(RedisUnavailable):
             state = await reasons.state(store, run_id, with_answer=True)
+    if state:
+        same.check(state.run)
     if state is None or state.run.status.moves_by_itself:
         why = f" {state.run.reason}" if state and state.run.reason else ""
         raise TimeoutError(f"Run {run_id} has no answer after {timeout} s. It goes on; ask again later.{why}")
@@ -108,16 +127,22 @@ class Cursor:
 
 
 async def next_events(
-    store: RunStore, cursor: Cursor, follow: bool, holds_slot: bool = False, forever: bool = False
+    store: RunStore,
+    cursor: Cursor,
+    same: SameRun,
+    follow: bool,
+    holds_slot: bool = False,
+    forever: bool = False,
 ) -> list[events.Event]:
     """Empty once there will be no more, or at once without `follow`."""
     store = store.patient
     with store.runs.notices(cursor.run_id, of_events=True) as notice:
         while True:
             # The status first: a run that has stopped has stored its last event too.
-            moves = (await reasons.state(store, cursor.run_id)).run.status.moves_by_itself
-            found = await cursor.read(store)
-            if found or not ((moves or forever) and follow):
+            same.check(run := (await reasons.state(store, cursor.run_id)).run)
+            if found := await cursor.read(store):
+                same.check(await store.runs.get(cursor.run_id))
+            if found or not ((run.status.moves_by_itself or forever) and follow):
                 return found
             if holds_slot:
                 await _refuse_if_starved(store, cursor.run_id)

@@ -96,6 +96,8 @@ class RoundDoc(Round, omit_defaults=True, kw_only=True):
     stall: str | None = None
     """Why the sub-agent that paused last did so."""
     moved_at: int | None = None
+    winds_down: Literal["to_read", "to_stop"] | None = None
+    """After an interrupt: so that the next turn reads the message, or so that a sub-agent ends."""
     resumed: int | None = None
     revived: int | None = None
     interrupted: int | None = None

@@ -75,10 +75,11 @@ def outcome(typed: str) -> Any:
 
 
 def read_labels(pairs: Iterable[str]) -> dict[str, str]:
-    labels = {}
+    labels: dict[str, str] = {}
     for pair in filter(str.strip, pairs):
         name, has_value, value = pair.partition("=")
         if not (name.strip() and has_value):
             raise InvalidInput(f"{pair.strip()!r} is no label. Write it as name=value.")
-        labels[name.strip()] = value.strip()
+        if labels.setdefault(name.strip(), value.strip()) != value.strip():
+            raise InvalidInput(f"The label {name.strip()!r} is given twice. A run has one value for it.")
     return labels

@@ -5,6 +5,7 @@ local jobs = require('jobs')
 local rounds = require('rounds')
 local runs = require('runs')
 local status = require('status')
+local tenants = require('tenants')
 
 local cancel = ...
 
@@ -14,6 +15,8 @@ function cancel.run(run, reason)
   status.touch(run)
   local round = runs.round(run)
   if not round then return end
+  round.winds_down = nil
+  tenants.count_cut_turn(run, rounds.body(round))
   rounds.cancel(round, 'The run was cancelled.')
   jobs.move(rounds.body(round), 'idle')
 end

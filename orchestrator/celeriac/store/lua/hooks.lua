@@ -5,6 +5,7 @@ local cancel = require('cancel')
 local chores = require('chores')
 local clock = require('clock')
 local events = require('events')
+local interrupt = require('interrupt')
 local jobs = require('jobs')
 local keys = require('keys')
 local metrics = require('metrics')
@@ -71,6 +72,7 @@ local function announce_wait(run, job)
 end
 
 local function call_moved(run, round, job, was)
+  if round.winds_down and was == 'running' and job.state ~= 'done' then interrupt.look_again(run, round, job) end
   if was == 'idle' then events.emit_call(run, 'call_queued', job) end
   status.count(job, round, job.state == 'running' and 'running' or COUNTED[job.why] and job.why or nil)
   if job.state == 'running' and not job.needs_approval then

@@ -16,7 +16,8 @@ tenants.stage = 2
 
 local DAY, LOOK_AGAIN = 86400000, 1000
 local SPENT = "Its tenant has reached its budget of %s=%.12g a %s. It goes on when that is raised or renewed."
-local UNPRICED = "Its tenant has a budget in dollars, and has used a model with no known price. Give it in prices=."
+local UNPRICED = "Its tenant has a budget in dollars, and has used a model with no known price. " ..
+  "Give that in prices=, and set the budget again."
 local today = math.floor(clock.now / DAY)
 
 -- The day on which this month began, in UTC. Counted in years that begin in March and cycles of 400.
@@ -45,7 +46,7 @@ local function room(share)
     if spent then return 0, string.format(SPENT, spent, limits[spent], period) end
     if limits.usd and (tenant[period].usage.unpriced or 0) > 0 then return 0, UNPRICED end
     -- Until a turn has shown what one costs, they go one at a time.
-    turns = math.min(turns, tenant.dearest and fit or 1)
+    turns = math.min(turns, tenant.dearest and tenant.dearest.tokens > 0 and fit or 1)
   end
   return turns - keys.promised(share):count()
 end
@@ -93,8 +94,16 @@ function tenants.spend(run, usage, before)
   tenant.dearest = budget.dearer(tenant.dearest, usage)
 end
 
+-- A turn is being stopped. If its reply has not begun, its request may have gone out all the same.
+function tenants.count_cut_turn(run, job)
+  if job.state ~= 'running' or job.reported then return end
+  budget.spend(run, job, {turns = 1}, {})
+  tenants.spend(run, {turns = 1}, {})
+end
+
 function tenants.set_budget(args)
-  open(args.share, args.name).budgets[args.per] = args.budget
+  local tenant = open(args.share, args.name)
+  tenant.budgets[args.per], tenant[args.per].usage.unpriced = args.budget, nil
   chores.add('tenants', args.share)
 end
 

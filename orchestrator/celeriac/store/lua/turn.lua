@@ -3,9 +3,11 @@
 
 local accounts = require('accounts')
 local budget = require('budget')
+local cancel = require('cancel')
 local claims = require('claims')
 local clock = require('clock')
 local events = require('events')
+local interrupt = require('interrupt')
 local jobs = require('jobs')
 local keys = require('keys')
 local rounds = require('rounds')
@@ -25,6 +27,7 @@ local function is_first_of_sub_agent(run)
 end
 
 function turn.admit(run, job)
+  if jobs.round(job).winds_down == 'to_stop' then return cancel.run(run, interrupt.CAUSE) end
   if run.paused then return jobs.move(job, 'idle') end
   if is_first_of_sub_agent(run) and not warming.admit(run, job) then return end
   return tenants.has_room(run, job) and budget.reserve(run, job) and tenants.reserve(run, job)

@@ -123,6 +123,7 @@ def test_an_interrupt_lets_a_sub_agents_side_effect_finish_and_then_stops_it(fle
     fleet.open(tag)
     assert run.result(PATIENCE) == "Never mind."
     [child] = run.children()
+    assert run.calls()[0].failure == "cancelled"
     assert (child.status, [made.failure or made.output for made in child.calls()]) == (
         "cancelled",
         [tag, "cancelled"],

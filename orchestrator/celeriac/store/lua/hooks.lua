@@ -72,7 +72,8 @@ local function announce_wait(run, job)
 end
 
 local function call_moved(run, round, job, was)
-  if round.winds_down and was == 'running' and job.state ~= 'done' then interrupt.look_again(run, round, job) end
+  local was_spared = round.winds_down and (was == 'running' or was == 'waiting')
+  if was_spared and job.state ~= 'done' then interrupt.look_again(run, round, job) end
   if was == 'idle' then events.emit_call(run, 'call_queued', job) end
   status.count(job, round, job.state == 'running' and 'running' or COUNTED[job.why] and job.why or nil)
   if job.state == 'running' and not job.needs_approval then

@@ -49,7 +49,9 @@ local function give_outcome(job, run)
   if run.status == 'done' then return jobs.deliver(job, runs.answer(run)) end
   if job.recalled then return jobs.recalled(job, not run.config.unsafe) end
   local text = 'The sub-agent ended as ' .. run.status .. '. ' .. run.reason
-  if run.status == 'failed' then jobs.retry_or_finish(job, 'error', text) else jobs.finish(job, 'error', text) end
+  if run.status == 'failed' then return jobs.retry_or_finish(job, 'error', text) end
+  if not jobs.round(job).winds_down then return jobs.finish(job, 'error', text) end
+  jobs.finish(job, 'cancelled', text .. ' The calls that it had made by then have taken effect.')
 end
 
 -- Pass a sub-agent's status on to its call.

@@ -253,6 +253,7 @@ def test_it_finds_a_limit_that_forgets_whom_it_let_in(own):
     own.serve(mix).mutate("saved_limits")
     own.add_workers(2)
     walker = Walk(own, 0)
+    own.claude.limits, walker.RULES = None, {"start": 1}  # The fuller the batches, the sooner.
     with pytest.raises(AssertionError, match=r"over its limit|(taken|starts):"):
         for _ in range(20):
-            walker.play(steps=300)
+            walker.play(steps=60)

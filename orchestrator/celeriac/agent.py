@@ -77,10 +77,11 @@ class Definition:
             )
         return encoded
 
-    def unpriced_model(self) -> str | None:
+    def unpriced_model(self, model: str | None = None) -> str | None:
+        """Here or in a sub-agent. `model` is a run's own."""
         below = (agent.definition.unpriced_model() for agent in self.sub_agents)
-        setup = self.setup
-        return next(filter(None, below), None) if price_of(setup.model, setup.prices) else setup.model
+        model = model or self.setup.model
+        return next(filter(None, below), None) if price_of(model, self.setup.prices) else model
 
 
 class Home(Protocol):
@@ -248,15 +249,13 @@ class Agent(Generic[Output]):
             definition = replace(definition, system=own.system or None)
         if own.tools is not None:
             definition = replace(definition, tools=self._home.find_tools(self.name, own.tools))
-        if own.budget.get("usd") or definition.budget.usd:
-            priced = replace(
-                definition, setup=replace(definition.setup, model=own.model or definition.setup.model)
+        if (own.budget.get("usd") or definition.budget.usd) and (
+            unpriced := definition.unpriced_model(own.model)
+        ):
+            raise InvalidInput(
+                f"The price of {unpriced} is not known, so a budget in dollars cannot hold. Give it "
+                "in prices=."
             )
-            if unpriced := priced.unpriced_model():
-                raise InvalidInput(
-                    f"The price of {unpriced} is not known, so a budget in dollars cannot hold. Give it "
-                    "in prices=."
-                )
         return definition
 
     def _prepare(

@@ -7,14 +7,16 @@ from uuid import UUID
 from celeriac.store.budgets import Budget
 
 System = str | Sequence[Mapping[str, Any]]
+Tenant = str | int | UUID
+Labels = Mapping[str, str | int | UUID]
 _Object = Mapping[str, Any] | None
 
 
 class RunOptions(TypedDict, total=False):
     """What a run can have in place of its agent's settings. None leaves one as it is."""
 
-    tenant: str | int | UUID | None
-    labels: Mapping[str, str | int | UUID] | None
+    tenant: Tenant | None
+    labels: Labels | None
     system: System | None
     tools: Sequence[Any] | None
     model: str | None

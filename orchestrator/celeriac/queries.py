@@ -1,12 +1,11 @@
 """What an app can say about all its runs, and do to them. Each method has an async twin."""
 
-from collections.abc import Mapping
 from datetime import date, timedelta
 from typing import Any, Literal, TypedDict, Unpack
-from uuid import UUID
 
 from celeriac import inputs
 from celeriac.errors import InvalidInput
+from celeriac.options import Labels, Tenant
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
 from celeriac.runs.twins import Work, twins
@@ -17,8 +16,6 @@ from celeriac.store.run_store import RunStore, read_export
 from celeriac.store.schema import RunDoc
 from celeriac.store.tenants import UsageReport
 
-Tenant = str | int | UUID
-Labels = Mapping[str, str | int | UUID]
 Since = date | timedelta | str
 
 

@@ -7,7 +7,6 @@ from celeriac.errors import InvalidInput
 from celeriac.store import ops
 from celeriac.store.link import Link
 from celeriac.store.listing import Filter, Listing
-from celeriac.store.records import Status
 from celeriac.store.runs import Runs
 from celeriac_workers.engine.op import Refused
 
@@ -19,7 +18,7 @@ class Removal:
         self._link, self._runs, self._listing = link, runs, listing
 
     async def prune(self, age: float, wanted: Filter) -> int:
-        status: Status | None = wanted.status
+        status = wanted.status
         if status is not None and not status.has_ended:
             raise InvalidInput(f"Runs that are {status} are live, and are never pruned. Cancel them first.")
         pruned = kept = 0

@@ -39,7 +39,7 @@ class Cluster:
     async def owner(self, connect: Callable[[Address], Awaitable[AbstractConnection]]) -> Address:
         """Asks one node. If that fails, the next call asks another."""
         asked = next(iter(self._nodes))
-        self._nodes[asked] = self._nodes.pop(asked)
+        self.doubt()  # Until it has answered.
         async with asyncio.timeout(_TO_ANSWER), closing(await connect(asked)) as connection:
             try:
                 ranges = await ask(connection, "CLUSTER", "SLOTS")
@@ -56,6 +56,6 @@ class Cluster:
         return owner
 
     def doubt(self) -> None:
-        """The owner did not answer. The node that named it may be cut off from the others."""
+        """Ask another node next. One that names an owner which does not answer may be cut off."""
         first = next(iter(self._nodes))
         self._nodes[first] = self._nodes.pop(first)

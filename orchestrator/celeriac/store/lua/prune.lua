@@ -60,6 +60,13 @@ local function is_over(run)
   return runs.has_ended(run) and keys.live(run.id):count() == 0
 end
 
+-- True if the run could go.
+local function take(run, status)
+  if not is_over(run) or (status or run.status) ~= run.status then return false end
+  prune.remove(run)
+  return true
+end
+
 -- Stop the family, and remove it once it has stopped.
 function prune.delete(args)
   local run = runs.get(args.id)
@@ -104,8 +111,7 @@ function prune.batch(args)
     local run = runs.visible(id)
     if not run then
       ended:remove(id)
-    elseif is_over(run) and (args.status or run.status) == run.status then
-      prune.remove(run)
+    elseif take(run, args.status) then
       pruned = pruned + 1
     else
       kept = kept + 1
@@ -120,10 +126,7 @@ function prune.among(args)
   for _, id in ipairs(args.ids) do
     local run, ended = runs.visible(id), keys.ended():score(id)
     local is_old = run and ended and ended <= clock.now - args.age * 1000
-    if is_old and is_over(run) and (args.status or run.status) == run.status then
-      prune.remove(run)
-      pruned = pruned + 1
-    end
+    if is_old and take(run, args.status) then pruned = pruned + 1 end
   end
   return {seen = #args.ids, pruned = pruned}
 end

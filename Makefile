@@ -11,12 +11,13 @@ demo: $(VENV)/has-local
 test: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 5 --dist worksteal $(ARGS)
 
-# The core tests, on the oldest version that we allow of each dependency. Celery 5.5's threads
+# The core tests, on the oldest version that we allow of Python and of each dependency. Celery 5.5's threads
 # pool can take minutes over a thousand tasks, so that one test is left out.
 OLDEST = $(VENV)/oldest
+OLDEST_PYTHON ?= 3.11
 CORE = loop chord accepted attached task_tools limits crashes redis rented long_lived definitions workers
 test-oldest: $(VENV)/has-dev
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e ".[django,otel]" --group oldest
 	$(OLDEST)/bin/pytest -q -n 5 --dist worksteal $(CORE:%=tests/test_%.py) -k "not (thousand and threads)" $(ARGS)
 

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from functools import partial
 
 import kombu
 import pytest
@@ -90,7 +91,8 @@ def test_on_our_pool_signals_fire_around_a_task_and_around_an_async_tool(own):
 def test_stock_workers_get_what_our_pool_has_no_room_for_and_what_it_leaves_behind(own):
     attach(own, own.url)
     ours, stock = own.worker("-c", "1"), own.worker("-P", "threads", "-c", "4", stock=True)
-    until(lambda: own.redis.client.hget("celeriac:{theirs}:shortcuts", "call:work").count(b":") == 2)
+    serving = partial(own.redis.client.hget, "celeriac:{theirs}:shortcuts", "call:work")
+    until(lambda: (serving() or b"").count(b":") == 2)
     gated = own.start(batch(*(call("write", tag=tag, gate="go") for tag in "abc")), "Done.")
     own.noted("start a", "start b", "start c")
     own.open("go")

@@ -109,6 +109,40 @@ def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
     assert {made.worker for made in calls[1:]} == {cpu.name} and run.info().budget["usd"] == 5
 
 
+def test_the_classifier_labels_a_csv_with_no_redis_of_its_own(own):
+    own.claude.script = lambda t: json.dumps(
+        {"mood": "happy" if "lovely" in t.prompt else "mixed", "topic": "product"}
+    )
+    arguments = [
+        "-A",
+        "classify:app",
+        "classifier",
+        EXAMPLES / "reviews.csv",
+        "-p",
+        "{review}",
+        "-o",
+        "out.csv",
+    ]
+    process = own.spawn(
+        sys.executable,
+        "-m",
+        "celeriac",
+        "map",
+        *arguments,
+        env={"CELERIAC_URL": None, "PYTHONPATH": str(EXAMPLES)},
+    )
+    assert process.popen.wait(PATIENCE) == 0, process.log
+    assert (own.folder / "out.csv").read_text("utf-8-sig").splitlines()[:2] == [
+        '"order","review","mood","topic","error"',
+        '"1001","The lamp is lovely and came a day early.","happy","product",""',
+    ]
+
+
+def git_version():
+    return tuple(map(int, subprocess.check_output(["git", "--version"]).split()[2].split(b".")[:2]))
+
+
+@pytest.mark.skipif(git_version() < (2, 52), reason="mcp-server-git needs git 2.52")
 def test_triage_reviews_commits_sleeps_and_is_steered(own):
     def commit(check, message):
         (repo / "Makefile").write_text(f"check:\n\t{check}\n")

@@ -84,10 +84,12 @@ def test_a_child_process_does_not_hide_its_workers_death(own):
 def test_a_worker_that_runs_out_of_threads_recovers(own):
     worker = own.worker(env={"MALLOC_ARENA_MAX": "1"})
     own.answer(call("write", tag="first"))
-    resource.prlimit(worker.pid, resource.RLIMIT_AS, (memory(worker, "VmSize") + 100_000_000, -1))
+    resource.prlimit(
+        worker.pid, resource.RLIMIT_AS, (memory(worker, "VmSize") + 100_000_000, resource.RLIM_INFINITY)
+    )
     run = own.start(batch(*(call("write", tag="w", gate="go") for _ in range(60))), "Done.")
     until(lambda: "No thread could be started" in worker.log)
-    resource.prlimit(worker.pid, resource.RLIMIT_AS, (-1, -1))
+    resource.prlimit(worker.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
     until(lambda: own.ledger.count("start w") == 60)
     own.open("go")
     assert own.finish(run).outputs == ["w"] * 60

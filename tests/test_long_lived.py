@@ -226,10 +226,8 @@ def test_a_signature_starts_one_run_however_often_it_is_delivered(own):
 
 
 def test_a_chain_hands_its_result_to_the_agent(fleet):
-    first = unique("id")
-    prompt = fleet.script("Done.")
-    fleet.scripts[first] = ["Chained."]
-    last = (fleet.shop.clerk.s(prompt).set(task_id=first) | fleet.shop.reader.s()).apply_async()
+    prompt = fleet.script(fleet.script("Chained."))
+    last = (fleet.shop.clerk.s(prompt) | fleet.shop.reader.s()).apply_async()
     until(lambda: last.id in [run.id for run in fleet.app.runs(agent="reader")])
     assert fleet.app.run(last.id).result(PATIENCE) == "Chained."
 

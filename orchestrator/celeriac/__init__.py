@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from celeriac.errors import RunCancelled as RunCancelled
     from celeriac.errors import RunFailed as RunFailed
     from celeriac.errors import RunPaused as RunPaused
+    from celeriac.errors import RunStopped as RunStopped
+    from celeriac.maps.map import Answer as Answer
+    from celeriac.maps.map import Map as Map
     from celeriac.runs.run import Run as Run
     from celeriac.store.budgets import Budget as Budget
     from celeriac.store.records import Call as Call
@@ -38,7 +41,8 @@ else:
         "celeriac.builtins.sleep": "sleep",
         "celeriac.claude.prices": "Price",
         "celeriac.errors": "CeleriacError ConfigError Conflict DefinitionError InvalidInput NotFound "
-        "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused",
+        "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused RunStopped",
+        "celeriac.maps.map": "Answer Map",
         "celeriac.store.budgets": "Budget",
         "celeriac.store.records": "Call Status Usage",
         "celeriac.runs.run": "Run",

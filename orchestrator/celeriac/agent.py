@@ -1,7 +1,7 @@
 """An agent: a model, a system prompt and tools. Starting it makes a run."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, Unpack
@@ -17,11 +17,13 @@ from celeriac.claude.context import user_message
 from celeriac.claude.prices import price_of
 from celeriac.claude.tools import offer
 from celeriac.errors import InvalidInput
+from celeriac.maps import submission
+from celeriac.maps.map import Map
 from celeriac.options import RunOptions
+from celeriac.runs.run import Home as RunsHome
 from celeriac.runs.run import Run
 from celeriac.settings import Settings, ToolName
 from celeriac.store.budgets import DEFAULT_BUDGET, Budget
-from celeriac.store.run_store import RunStore
 from celeriac.store.runs import NewRun, Start
 from celeriac.store.schema import RunConfig, RunDoc, new_id, share_of, tags_of
 from celeriac.store.spec import Spec, digest_of
@@ -53,6 +55,7 @@ class Definition:
     limits: tuple[Limit, ...]
     priority: int
     queue: str | None
+    economy: bool
 
     @cached_property
     def sub_agents(self) -> list["Agent[Any]"]:
@@ -84,14 +87,13 @@ class Definition:
         return next(filter(None, below), None) if price_of(model, self.setup.prices) else model
 
 
-class Home(Protocol):
+class Home(RunsHome, Protocol):
     """What an agent needs of its app."""
 
     toolbox: Toolbox
     binding: Callable[[], Binding]
 
-    def store(self) -> RunStore: ...
-    def handle(self, run_id: str, agent: str) -> Run[Any]: ...
+    async def why_no_economy(self, tenant: str | None, params: Mapping[str, Any]) -> str | None: ...
     def name_tools(self, entries: Sequence[Any]) -> list[ToolName]: ...
     def find_tools(self, agent: str, names: list[ToolName]) -> list[Tool | ToolSource | dict[str, Any]]: ...
 
@@ -191,6 +193,47 @@ class Agent(Generic[Output]):
         transaction.on_commit(lambda: engine_loop.wait(self._store(start)), using=using)
         return self._run(start.id)
 
+    def map(
+        self,
+        prompts: Iterable[inputs.Prompt],
+        *,
+        id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        concurrency: int | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Map[Output]:
+        """A run for each prompt, `concurrency` at a time. Returns once all prompts are stored.
+
+        `budget` is for the whole, and the agent's own for each item. The same `id` again finishes a
+        submission that was cut off.
+        """
+        own = self._read(options)
+        if own.priority is None:
+            below = min(self.definition.priority, 0) - submission.PRIORITY_BELOW
+            own = msgspec.structs.replace(own, priority=max(below, -1000))
+        begun = self._prepare(own, "A map.", id, context, ())
+
+        def start_with(preview: str) -> Start:
+            return engine_loop.wait(self._complete(replace(begun, preview=preview, messages=[])))
+
+        budgets = (self.definition.budget.limits(), own.budget)
+        submission.submit(self._home.store(), begun.id, start_with, prompts, concurrency, budgets)
+        return Map(self._home, begun.id, self.name)
+
+    async def amap(
+        self,
+        prompts: Iterable[inputs.Prompt],
+        *,
+        id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        concurrency: int | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Map[Output]:
+        """The prompts are read in a thread."""
+        return await asyncio.to_thread(
+            self.map, prompts, id=id, context=context, concurrency=concurrency, **options
+        )
+
     def signature(
         self,
         prompt: inputs.Prompt | None = None,
@@ -198,7 +241,7 @@ class Agent(Generic[Output]):
         context: Mapping[str, Any] | None = None,
         **options: Unpack[RunOptions],
     ) -> Any:
-        """A Celery signature that starts a run and returns its id, which is the task's.
+        """A Celery signature whose result is the run's answer, as JSON data. The task's id is the run's.
 
         In a chain, the previous task's result is the prompt, or follows the one given here.
         """
@@ -237,7 +280,7 @@ class Agent(Generic[Output]):
         await store.runs.upgrade(run.id, frozen.digest, frozen.spec.unsafe, frozen.encoded)
 
     def _run(self, run_id: str) -> Run[Output]:
-        return self._home.handle(run_id, self.name)
+        return Run(self._home, run_id, self.name)
 
     def _read(self, options: RunOptions) -> Settings:
         return settings.read(self.name, options, self._home.name_tools)
@@ -323,11 +366,27 @@ class Agent(Generic[Output]):
             limits=definition.limits,
             own_system=own.system is not None,
             own_tools=own.tools is not None,
+            economy=definition.economy if own.economy is None else own.economy,
         )
+        if config.economy and (
+            problem := await self._home.why_no_economy(own.tenant, definition.setup.params)
+        ):
+            raise InvalidInput(f"{problem}.")
         budget = DEFAULT_BUDGET.limits() | definition.budget.limits() | own.budget
         run = NewRun(self.name, start.preview, budget, config, start.trace_context, own.tenant, own.labels)
         run.tags = tags_of(own.tenant, own.labels)
         return Start(start.id, run, frozen.encoded, start.messages, start.context, *start.lineage)
+
+    def fingerprint(self) -> str:
+        """Changes with anything that Claude is told. May block, while an MCP server lists its tools."""
+        setup = self.definition.setup
+        told = [
+            self.name,
+            setup.model,
+            parameters.to_store(setup.params),
+            setup.output and setup.output.format,
+        ]
+        return digest_of(msgspec.json.encode([told, self._freeze(self.definition).digest]))
 
     def thaw(self) -> None:
         """One of its tools was defined again."""

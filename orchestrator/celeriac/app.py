@@ -14,6 +14,7 @@ from redis.credentials import CredentialProvider
 from celeriac import as_task, inputs
 from celeriac.agent import Agent, Definition
 from celeriac.builtins import notify as notices
+from celeriac.claude import batches
 from celeriac.claude.client import ClientFactory, default_client
 from celeriac.claude.output import OutputType
 from celeriac.claude.params import check_params, check_system
@@ -24,6 +25,7 @@ from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.options import AgentOptions
 from celeriac.queries import Queries
 from celeriac.registry import Registry
+from celeriac.store.batches import BatchGrant
 from celeriac.store.budgets import Budget
 from celeriac.store.script import SCRIPT
 from celeriac.store.turns import TurnGrant
@@ -101,10 +103,12 @@ class Celeriac(Queries):
         self._local_url: str | None = None
         self._credential_provider = credential_provider
         self._locations: dict[str, Location] = {}
-        registry = self.registry = Registry(lambda: self.binding, celery, client or default_client)
+        registry = self.registry = Registry(
+            lambda: self.binding, celery, client or default_client, self._prices
+        )
         handlers = Handlers(
             script=SCRIPT,
-            grant_types={Kind.TURN: TurnGrant},
+            grant_types={Kind.TURN: TurnGrant, Kind.BATCH: BatchGrant},
             names=registry.job_names,
             find=registry.find_handler,
             queues=registry.queues,
@@ -191,6 +195,7 @@ class Celeriac(Queries):
         rate: float | str | None = None,
         priority: int = 0,
         queue: str | None = None,
+        economy: bool = False,
         **params: Any,
     ) -> Agent[Any]:
         """Define an agent. Further keywords are Messages API parameters."""
@@ -203,7 +208,10 @@ class Celeriac(Queries):
             budget=(budget, Budget | None),
             notify=(notify, Signature | Task | None),
             results_bytes=(results_bytes, int),
+            economy=(economy, bool),
         )
+        if economy and (problem := batches.unfit(params)):
+            raise DefinitionError(f"Agent '{name}': {problem}.")
         if not 2000 <= results_bytes <= 2_000_000:
             raise DefinitionError(f"Agent '{name}': results_bytes must be from 2,000 to 2,000,000.")
         resolved = registry.resolve(name, tools)
@@ -240,6 +248,7 @@ class Celeriac(Queries):
             limits=(limit,) if paced.concurrency or paced.rate else (),
             priority=inputs.check_priority(DefinitionError, priority),
             queue=queue,
+            economy=economy,
         )
         if definition.budget.usd and (unpriced := definition.unpriced_model()):
             raise DefinitionError(

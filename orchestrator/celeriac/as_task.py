@@ -1,8 +1,9 @@
 """An agent as a Celery task, for beat, countdowns and chains.
 
 A broker can lose a message with its worker, or hand it to one that lacks the agent. So the task is
-kept in Redis as a job, from when it is sent. Once its run has started, Celery's tracer finishes the
-task with the request that it was sent with, so results, links and chains work as for any other.
+kept in Redis as a job, from when it is sent. The job starts the run and waits for it. Then Celery's
+tracer finishes the task with the request that it was sent with, so results, links and chains work as for
+any other.
 """
 
 import hashlib
@@ -14,19 +15,30 @@ from typing import Any, ClassVar
 import msgspec
 from celery import Task, current_task, uuid
 from celery.app.trace import trace_task
+from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker.request import Request
 from kombu.utils import json as celery_json
+from pydantic_core import to_jsonable_python
 
 from celeriac import inputs
-from celeriac.errors import CeleriacError, ConfigError, RedisFull, RedisUnavailable
+from celeriac.errors import (
+    CeleriacError,
+    ConfigError,
+    RedisFull,
+    RedisUnavailable,
+    RunCancelled,
+    RunFailed,
+    RunStopped,
+)
+from celeriac.runs.run import Run
 from celeriac.store.run_store import RunStore
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Kind, Member, job_id
-from celeriac_workers.engine.verdicts import Again, Failed, Returned, Verdict
+from celeriac_workers.engine.verdicts import Again, Failed, Returned, Settled, Verdict
 from celeriac_workers.errors import ReplicasBehind
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.telemetry import log
@@ -51,6 +63,16 @@ class Pending(msgspec.Struct):
     settings: str = "{}"
 
 
+class Outcome(msgspec.Struct):
+    status: str = "done"
+    reason: str = ""
+    answer: Any = None
+
+    def error(self, run_id: str) -> RunStopped | None:
+        kind = {"failed": RunFailed, "cancelled": RunCancelled}.get(self.status)
+        return kind(run_id, self.reason) if kind else None
+
+
 class HiddenRequest(Request):
     def info(self, safe: bool = False) -> Any:
         return super().info(safe=True)  # So that `celery inspect` shows no prompt and no context.
@@ -59,11 +81,13 @@ class HiddenRequest(Request):
 class StartTask(Task):
     binding: ClassVar[Callable[[], Binding]]
     store: ClassVar[Callable[[], RunStore]]
-    start: ClassVar[Callable[[Pending], str]]
+    start: ClassVar[Callable[[Pending], Run[Any]]]
 
     Request = HiddenRequest
     acks_late = True
     typing = False
+    throws = (CeleriacError,)
+    resultrepr_maxsize = 1  # The answer stays out of logs.
 
     def apply_async(
         self, args: Any = None, kwargs: Any = None, task_id: str | None = None, **options: Any
@@ -89,15 +113,17 @@ class StartTask(Task):
             return super().apply_async(args, kwargs, task_id, **options)
         return self.AsyncResult(task_id)
 
-    def run(self, *earlier: Any, **given: Any) -> str:
+    def run(self, *earlier: Any, **given: Any) -> Any:
         """In a chain, `earlier` holds the previous task's result."""
         request = self.request
-        if started := getattr(request, "started", None):
-            return str(started)
+        if outcome := getattr(request, "outcome", None):
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome.answer
         kept = {field: getattr(request, field, None) for field in _REQUEST}
         pending = _pending(request.id or uuid(), earlier, given, kept, None)
         if request.is_eager or request.called_directly:
-            return type(self).start(pending)
+            return to_jsonable_python(type(self).start(pending).result())
         # It came as a message after all. Waiting here and not by `retry()`, whose message may need that
         # same Redis.
         while True:
@@ -110,23 +136,46 @@ class StartTask(Task):
                 raise Ignore
 
     def serve(self, claim: Claim[Any]) -> Verdict:
-        """The job: start the run, and finish the task."""
+        """The job: start the run or, once that has ended, finish the task."""
         pending = msgspec.json.decode(claim.grant.input, type=Pending)
+        if claim.grant.reply:
+            outcome = msgspec.json.decode(claim.grant.reply, type=Outcome)
+            return self._finish(claim, pending, outcome.error(pending.id) or outcome)
         if pending.expires and pending.expires < time.time():
             self.backend.mark_as_revoked(pending.id, "expired")
             return Returned(b"null")
-        request = celery_json.loads(pending.request) | {"id": pending.id, "delivery_info": {}}
         try:
-            request["started"] = type(self).start(pending)
+            type(self).start(pending)
         except (ConfigError, RedisUnavailable, RedisFull) as error:
             log.warning("Run %s waits to start: %s", pending.id, error)
             return Again(2, str(error), counts=False)
         except CeleriacError as error:
             log.error("Run %s cannot start: %s", pending.id, error)
-            self.backend.mark_as_failure(pending.id, error)
-            return Failed(str(error), type(error).__name__)
-        trace_task(self, pending.id, (), {}, request, app=self.app)
-        return Returned(b"null")
+            return self._finish(claim, pending, error)
+        engine_loop.wait(type(self).store().patient.runs.wait_as_task(claim, pending.id))
+        return Settled("RETRY", "waiting: run")
+
+    def _finish(self, claim: Claim[Any], pending: Pending, outcome: Outcome | Exception) -> Verdict:
+        request = celery_json.loads(pending.request) | {
+            "id": pending.id,
+            "delivery_info": {},
+            "outcome": outcome,
+        }
+        try:  # The tracer would fail the task for good if the backend or the broker were away.
+            is_stored = not isinstance(self.backend, DisabledBackend) and self.AsyncResult(pending.id).ready()
+            if any(request[steps] for steps in ("chain", "chord", "callbacks", "errbacks")):
+                with self.app.connection_for_write() as connection:
+                    connection.ensure_connection(max_retries=0)
+        except Exception as error:
+            log.warning("The task of run %s waits to finish: %r", pending.id, error)
+            return Again(2, type(error).__name__, counts=False)
+        # A result is stored after its next steps are sent, and before its chord is counted down.
+        if not (
+            is_stored and claim.grant.attempt > 1 and isinstance(outcome, Outcome) and not request["chord"]
+        ):
+            trace_task(self, pending.id, (), {}, request, app=self.app)
+        kind = type(outcome).__name__
+        return Returned(b"null") if isinstance(outcome, Outcome) else Failed(kind, kind)
 
     async def _keep(self, store: RunStore, pending: Pending, due: float | None) -> None:
         queue = type(self).binding().turn_queue
@@ -178,7 +227,7 @@ def declare(
     name: str,
     binding: Callable[[], Binding],
     store: Callable[[], RunStore],
-    start: Callable[[Pending], str],
+    start: Callable[[Pending], Run[Any]],
 ) -> Any:
     needs: dict[str, Callable[..., Any]] = {"binding": binding, "store": store, "start": start}
     base = type("StartTask", (StartTask,), {key: staticmethod(value) for key, value in needs.items()})

@@ -113,6 +113,19 @@ class CallEnded(CallEvent, tag="call_ended"):
     failure: str | None = None
 
 
+class ItemEnded(_Event, tag="item_ended"):
+    """One of a map's items, and the map's figures with it."""
+
+    type: ClassVar[Literal["item_ended"]] = "item_ended"
+    index: int
+    status: str
+    done: int
+    failed: int
+    total: int
+    usd: float
+    seconds_left: int
+
+
 Event = (
     StatusChanged
     | Text
@@ -127,6 +140,7 @@ Event = (
     | CallProgress
     | CallWaiting
     | CallEnded
+    | ItemEnded
 )
 _decoder: Any = msgspec.json.Decoder(Event)
 

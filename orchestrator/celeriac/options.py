@@ -22,6 +22,7 @@ class RunOptions(TypedDict, total=False):
     model: str | None
     budget: Budget | None
     priority: int | None
+    economy: bool | None
 
 
 class AgentOptions(TypedDict, total=False):
@@ -36,6 +37,7 @@ class AgentOptions(TypedDict, total=False):
     rate: float | str | None
     priority: int
     queue: str | None
+    economy: bool
 
     # The Messages API's own parameters.
     max_tokens: int

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from celeriac import inputs
 from celeriac.errors import InvalidInput
+from celeriac.maps.map import Map
 from celeriac.options import Labels, Tenant
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
@@ -47,7 +48,7 @@ class Queries:
         return self.registry.store()
 
     def _handle(self, run: RunDoc) -> Run[Any]:
-        return Run(self.registry, run.id, run.agent, run)
+        return (Map if run.items else Run)(self.registry, run.id, run.agent, run)
 
     async def _run(self, id: str) -> Run[Any]:
         return self._handle(await self.store.runs.get(inputs.check_id(id)))

@@ -16,16 +16,20 @@ from celeriac.builtins import builtin, notify
 from celeriac.builtins.delegate import make_delegate
 from celeriac.builtins.read_result import make_read_result
 from celeriac.builtins.sleep import make_sleep, sleep
-from celeriac.claude.client import Claude, ClientFactory, has_credentials
+from celeriac.claude.batches import unfit, why_not
+from celeriac.claude.client import Claude, ClientFactory, NoClient, default_client, has_credentials
 from celeriac.claude.output import OutputType
+from celeriac.claude.prices import Price
 from celeriac.claude.tools import check as check_tools
+from celeriac.economy import batch_job
 from celeriac.errors import DefinitionError, InvalidInput, NotFound
 from celeriac.runs.run import Run
 from celeriac.settings import Settings, ToolName
+from celeriac.store import batches
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import RunDoc
 from celeriac.turn.plan import BATCH_TOOL
-from celeriac.turn.setup import withdrawn
+from celeriac.turn.setup import Setup, withdrawn
 from celeriac.turn.turn import take_turn
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.handlers import Handler, Place
@@ -42,12 +46,18 @@ from celeriac_workers.tools.toolbox import Toolbox, ToolSource
 
 
 class Registry:
-    def __init__(self, binding: Callable[[], Binding], attached_celery: Any, client: ClientFactory) -> None:
+    def __init__(
+        self,
+        binding: Callable[[], Binding],
+        attached_celery: Any,
+        client: ClientFactory,
+        prices: Mapping[str, Price],
+    ) -> None:
         self.toolbox = Toolbox(reserved=frozenset([BATCH_TOOL]))
         self.agents: dict[str, Agent[Any]] = {}
         self.call_hooks, self.turn_hooks = Hooks(), Hooks()
         self.resources: dict[Any, resources.Resource] = {}
-        self.client = client
+        self.client, self._prices = client, prices
         self.claude = PerProcess(lambda: Claude(self.client))
         self.binding, self._attached_celery = binding, attached_celery
         self._store: RunStore | None = None
@@ -64,8 +74,12 @@ class Registry:
             self._store = RunStore(connections)
         return self._store
 
-    def handle(self, run_id: str, agent: str) -> Run[Any]:
-        return Run(self, run_id, agent)
+    async def why_no_economy(self, tenant: str | None, params: Mapping[str, Any]) -> str | None:
+        """A process that only starts runs may be unable to make a client. The worker then looks."""
+        if self.client is not default_client:
+            with contextlib.suppress(NoClient):
+                return why_not(await self.claude.get().endpoint(tenant), params)
+        return unfit(params)
 
     def add_resource(self, function: Callable[[], Any]) -> None:
         resource = resources.Resource(function)
@@ -241,7 +255,7 @@ class Registry:
         calls = [(Kind.CALL, name) for name in list(self.toolbox.tools)]
         turns = [(Kind.TURN, name) for name in list(self.agents)]
         starts = [(Kind.START, name + as_task.SUFFIX) for _, name in turns]
-        return [*calls, *turns, *starts, (Kind.NOTICE, notify.NAME)]
+        return [*calls, *turns, *starts, (Kind.NOTICE, notify.NAME), (Kind.BATCH, batches.JOB)]
 
     def find_handler(self, kind: Kind, name: str) -> Handler | None:
         if kind is Kind.TURN:
@@ -251,6 +265,9 @@ class Registry:
                 take_turn, self.agents[name].definition.setup, self.claude.get(), self.store().patient
             )
             return Handler(turn, Place.ENGINE_LOOP)
+        if name == batches.JOB:
+            needs = (self.claude.get(), self.store().patient, self._prices, self._setup_of)
+            return Handler(partial(batch_job.attend, *needs), Place.ENGINE_LOOP)
         if name == notify.NAME:
             return Handler(
                 partial(notify.notify, self._attached_celery or self.binding().celery), Place.THREAD
@@ -279,10 +296,10 @@ class Registry:
             | {binding.queue(source.queue or "") for source in self.toolbox.sources}
         )
 
-    def start_pending(self, pending: as_task.Pending) -> str:
+    def start_pending(self, pending: as_task.Pending) -> Run[Any]:
         context = json.loads(pending.context) if pending.context else None
         own = msgspec.json.decode(pending.settings, type=Settings)
-        return self.agents[pending.agent].start_with(own, pending.prompt, pending.id, context).id
+        return self.agents[pending.agent].start_with(own, pending.prompt, pending.id, context)
 
     async def wait_until_usable(self) -> None:
         await self.store().patient.wait_until_usable()
@@ -294,8 +311,11 @@ class Registry:
             about["has_key"] = has_credentials(self.client)
         return about
 
+    def _setup_of(self, agent: str) -> Setup | None:
+        return self.agents[agent].definition.setup if agent in self.agents else None
+
     def output_of(self, agent: str) -> OutputType | None:
-        return self.agents[agent].definition.setup.output if agent in self.agents else None
+        return setup.output if (setup := self._setup_of(agent)) else None
 
     def _refusal(self, tool: Tool, claim: Claim[Any]) -> Verdict | None:
         """A call may have waited for days, and a deploy taken its tool from the agent meanwhile."""

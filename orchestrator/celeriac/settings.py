@@ -23,6 +23,7 @@ class Settings(msgspec.Struct, omit_defaults=True, frozen=True):
     model: str | None = None
     budget: dict[str, float] = {}
     priority: int | None = None
+    economy: bool | None = None
 
 
 NONE = Settings()
@@ -43,6 +44,7 @@ def read(agent: str, options: RunOptions, name_tools: Callable[[Sequence[Any]], 
         tools=(tools, list | tuple | None),
         model=(model, str | None),
         budget=(budget, Budget | None),
+        economy=(options.get("economy"), bool | None),
     )
     try:
         blocks = None if system is None else check_system(agent, system) or []
@@ -56,4 +58,5 @@ def read(agent: str, options: RunOptions, name_tools: Callable[[Sequence[Any]], 
         model=model or None,
         budget=budget.limits() if budget else {},
         priority=None if priority is None else inputs.check_priority(InvalidInput, priority),
+        economy=options.get("economy"),
     )

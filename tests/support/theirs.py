@@ -65,6 +65,15 @@ def make(broker, backend, url):
         except SoftTimeLimitExceeded:
             return "tidied up"
 
+    @celery.task(name="keep", shared=False)
+    def keep(value):
+        note(f"kept {value}")
+        return value
+
+    @celery.task(name="alarm", shared=False)
+    def alarm(request, error, traceback):
+        note(f"alarm {type(error).__name__} {request.id}")
+
     async def noted() -> None:
         note("running")
 
@@ -75,6 +84,9 @@ def make(broker, backend, url):
     before = dict(celery.conf)
     app = Celeriac("theirs", url, celery)
     app.tool(task, name="write")
+    app.tool(task, name="gated", approval=True)
+    app.agent("asker", tools=["gated"])
+    app.agent("counter", output=list[int])
     agent = app.agent(
         "agent", tools=[shared, routed, autoretried, retried, limited, nap, process, noted, tidy, "write"]
     )

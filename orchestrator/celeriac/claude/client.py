@@ -14,7 +14,6 @@ from urllib.parse import quote
 import msgspec
 
 from celeriac.claude.facts import UNKNOWN, Facts, Feature, from_models_api
-from celeriac.claude.refusals import NoClient
 from celeriac.claude.request import Request
 from celeriac_workers.loops import spawn
 from celeriac_workers.tools.tool import digest
@@ -26,6 +25,10 @@ _CREDENTIALS = ("api_key", "auth_token", "aws_access_key", "aws_profile", "proje
 _REGIONAL_MODEL = re.compile(r"(^|/)(?!global\.)[a-z-]+\.anthropic\.")
 _MODELS_TIMEOUT = 3
 _TENANTS_CLIENT_LASTS, _MOST_CLIENTS = 300, 1000
+
+
+class NoClient(Exception):
+    """The client factory raised."""
 
 
 def default_client() -> Any:
@@ -56,7 +59,7 @@ class Endpoint:
     def __init__(self, client: Any) -> None:
         import anthropic
 
-        self.client, self._is_async = client, asyncio.iscoroutinefunction(client.post)
+        self.client, self.is_async = client, inspect.iscoroutinefunction(client.post)
         self._is_plain = type(client) in (anthropic.Anthropic, anthropic.AsyncAnthropic)
         self.made_at = time.monotonic()
         self.address = digest(client.base_url)[:12]
@@ -84,10 +87,14 @@ class Endpoint:
         return known
 
     async def call(self, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        return await (method(*args, **named) if self._is_async else asyncio.to_thread(method, *args, **named))
+        return await (method(*args, **named) if self.is_async else asyncio.to_thread(method, *args, **named))
 
     def options(self, betas: list[str]) -> dict[str, Any]:
         return {"headers": {"anthropic-beta": ",".join(dict.fromkeys(self._betas + betas))}} if betas else {}
+
+    def body(self, encoded: bytes) -> dict[str, Any]:
+        """The clients of partner clouds rewrite the body, so they need it as plain data."""
+        return {"content": encoded} if self._is_plain else {"body": msgspec.json.decode(encoded)}
 
     async def stream(self, request: Request, on_event: OnEvent, on_headers: OnHeaders) -> None:
         import anthropic
@@ -95,17 +102,15 @@ class Endpoint:
         # Events stay plain dicts: the SDK's models cost more than the rest of a turn, and its
         # accumulator is quadratic in a long tool call.
         arguments = {"cast_to": object, "stream": True, "options": self.options(request.betas)}
-        arguments["stream_cls"] = (anthropic.AsyncStream if self._is_async else anthropic.Stream)[object]
-        encoded = msgspec.json.encode(request.body)
-        # The clients of partner clouds rewrite the body, so they need it as plain data.
-        arguments |= {"content": encoded} if self._is_plain else {"body": msgspec.json.decode(encoded)}
+        arguments["stream_cls"] = (anthropic.AsyncStream if self.is_async else anthropic.Stream)[object]
+        arguments |= self.body(msgspec.json.encode(request.body))
         try:
             events = await self.call(self.client.post, "/v1/messages", **arguments)
         except anthropic.APIStatusError as error:
             on_headers(error.response.headers)
             raise
         on_headers(events.response.headers)
-        if not self._is_async:
+        if not self.is_async:
             return await _stream_in_thread(events, on_event)
         async with events:
             async for event in events:
@@ -117,22 +122,22 @@ class Claude:
 
     def __init__(self, factory: ClientFactory) -> None:
         self._factory: Callable[..., Any] = factory
-        self._by_tenant = takes_tenant(factory)
+        self.by_tenant = takes_tenant(factory)
         self._endpoints: dict[str | None, asyncio.Future[Endpoint]] = {}
         self._described: dict[tuple[str, str], asyncio.Future[Facts]] = {}
 
     def forget_client(self, tenant: str | None) -> None:
         """So that the next request reads its credentials afresh. The SDK closes a client that is dropped."""
-        self._endpoints.pop(tenant if self._by_tenant else None, None)
+        self._endpoints.pop(tenant if self.by_tenant else None, None)
 
     async def close(self) -> None:
         made, self._endpoints = self._endpoints.values(), {}
         for client in [one.result().client for one in made if one.done() and not one.exception()]:
-            if asyncio.iscoroutinefunction(client.close):
+            if inspect.iscoroutinefunction(client.close):
                 await client.close()
 
     async def endpoint(self, tenant: str | None) -> Endpoint:
-        tenant = tenant if self._by_tenant else None
+        tenant = tenant if self.by_tenant else None
         making = self._endpoints.get(tenant)
         if making is None or (making.done() and self._is_spent(making)):
             self._endpoints.pop(tenant, None)
@@ -145,7 +150,7 @@ class Claude:
         """A tenant may change its key at any time."""
         if made.exception():
             return True
-        return self._by_tenant and time.monotonic() - made.result().made_at > _TENANTS_CLIENT_LASTS
+        return self.by_tenant and time.monotonic() - made.result().made_at > _TENANTS_CLIENT_LASTS
 
     def _make(self, tenant: str | None) -> Endpoint:
         """In a thread, since it is the user's code. The SDK's retries would sleep in a slot; ours wait
@@ -153,7 +158,7 @@ class Claude:
         try:
             named = "tenant" in inspect.signature(self._factory).parameters
             factory = partial(self._factory, tenant=tenant) if named else self._factory
-            client = factory(tenant) if self._by_tenant and not named else factory()
+            client = factory(tenant) if self.by_tenant and not named else factory()
             return Endpoint(client.with_options(max_retries=0))
         except Exception as error:
             raise NoClient(repr(error)) from error

@@ -44,6 +44,12 @@ class OutputType:
             schema = {"type": "object", "properties": {"value": schema}, "required": ["value"], **definitions}
         return {"type": "json_schema", "schema": transform_schema(schema)}
 
+    @property
+    def fields(self) -> list[str]:
+        """Of an answer that is an object, as it is dumped."""
+        schema = self._adapter.json_schema(by_alias=False, mode="serialization")
+        return list(schema.get("properties", ()))
+
     def check(self, text: str) -> bytes:
         """The answer's JSON."""
         answer = _FENCE.sub("", text.strip()).encode()

@@ -1,5 +1,6 @@
 """What to do after an error: a table from the API's refusals to steps. It performs nothing."""
 
+import dataclasses
 import email.utils
 import random
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from celeriac.claude.batches import BatchError, Result
 from celeriac.claude.facts import Facts, Feature
 from celeriac.claude.request import Request, Tries
 from celeriac.claude.steps import Retry, Step, Stop, discard, no_summary, too_long
@@ -54,10 +56,6 @@ _FILE = re.compile(
 _MESSAGE = re.compile(r"messages\.(\d+)\.")
 
 
-class NoClient(Exception):
-    """The client factory raised."""
-
-
 def no_credentials(error: Exception) -> Stop:
     return Stop(
         "paused",
@@ -70,7 +68,7 @@ def after_error(error: Exception, request: Request, tries: Tries) -> Step:
     import anthropic
 
     if isinstance(error, anthropic.APIStatusError):
-        return _after_status(error, request, tries)
+        return _after_status(error, error.response.headers, request, tries)
     if isinstance(error, anthropic.APIConnectionError | OSError):
         return _transient(f"cannot reach the API ({type(error).__name__})", tries)
     if "authentication" in str(error) or "credentials" in repr(error).lower():
@@ -78,9 +76,17 @@ def after_error(error: Exception, request: Request, tries: Tries) -> Step:
     return discard(f"the reply could not be read ({type(error).__name__})", tries)
 
 
-def _after_status(error: Any, request: Request, tries: Tries) -> Step:
+def after_result(result: Result, request: Request, tries: Tries) -> Step:
+    """One from a batch that is no message. A batch's limits are apart from those of streams."""
+    if result.type != "errored":
+        return _transient(f"its place in a batch was {result.type}", tries)
+    step = _after_status(BatchError.of(result), {}, request, tries)
+    return dataclasses.replace(step, slows_account=False) if isinstance(step, Retry) else step
+
+
+def _after_status(error: Any, headers: Mapping[str, str], request: Request, tries: Tries) -> Step:
     status, kind, message = error.status_code, str(error.type or ""), str(error.api_message or error.message)
-    said, headers = f"The API answered {kind or status}: {message}", error.response.headers
+    said = f"The API answered {kind or status}: {message}"
     said += f" (request {error.request_id})" if error.request_id else ""
     words = f"{message} {error.error_code or ''} {kind}".lower()
     if _SPEND_LIMIT.search(words):
@@ -102,7 +108,7 @@ def _after_status(error: Any, request: Request, tries: Tries) -> Step:
     permanent = (
         permanent or (400 <= status < 500 and status not in (408, 409))
     ) and "body_timeout" not in words
-    if {"true": False, "false": True}.get(headers.get("x-should-retry"), permanent):
+    if {"true": False, "false": True}.get(headers.get("x-should-retry", ""), permanent):
         step = _do_without(words, request, tries) or _mend_context(words, request, tries, said)
         return step or (no_summary(request, tries) if request.cut else Stop("failed", said))
     if request.cut and "compaction_unavailable" in words:

@@ -49,7 +49,11 @@ class Stop:
     memo: Memo | None = None
 
 
-Step = Keep | Compact | Retry | Stop
+class HandIn:
+    """The request goes into a batch, and the turn is taken again with the result."""
+
+
+Step = Keep | Compact | Retry | Stop | HandIn
 
 
 def after_reply(reply: Reply, request: Request, tries: Tries) -> Step:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from celeriac.cli import doctor, reading, running, serving, steering
+from celeriac.cli import doctor, mapping, reading, running, serving, steering
 from celeriac.errors import CeleriacError
 
 
@@ -20,7 +20,14 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*serving.COMMANDS, *running.COMMANDS, *reading.COMMANDS, *steering.COMMANDS, doctor.doctor],
+    commands=[
+        *serving.COMMANDS,
+        *running.COMMANDS,
+        mapping.map_,
+        *reading.COMMANDS,
+        *steering.COMMANDS,
+        doctor.doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option("-A", "--app", hidden=True)  # Where Celery users are used to putting it.

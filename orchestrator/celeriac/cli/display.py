@@ -10,7 +10,7 @@ from rich.text import Text
 from celeriac.store.records import moment
 from celeriac.store.schema import JobDoc
 from celeriac.views.conversation import Page
-from celeriac.views.format import duration, most_telling, outcome, printable, spent, took, when
+from celeriac.views.format import duration, most_telling, outcome, printable, progress_of, spent, took, when
 from celeriac.views.timeline import Timeline
 from celeriac_workers.text import shorten
 
@@ -47,9 +47,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def print_run(page: Page) -> None:
     run = page.run
     say(f"{run.id}  {run.agent}  {run.status}", "bold")
-    say(f"Started {when(run.created)}; {run.turn} turns; {spent(run.usage)}")
+    say(f"Started {when(run.created)}; {progress_of(run) or f'{run.turn} turns'}; {spent(run.usage)}")
     for reason in page.why:
         say(reason, "yellow")
+    if page.failed_items:
+        print_table(["Item", "Run", "Reason"], ([one.item, one.id, one.reason] for one in page.failed_items))
     for turn in page.turns:
         if turn.asked:
             say(f"\n> {turn.asked}", "bold")

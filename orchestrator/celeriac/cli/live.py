@@ -5,6 +5,7 @@ import contextlib
 import json
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,16 +20,28 @@ from celeriac.errors import Conflict
 from celeriac.runs import reasons as run_reasons
 from celeriac.runs import waiting
 from celeriac.runs.run import Run
-from celeriac.store.records import Status
-from celeriac.views.format import printable, spent
+from celeriac.store.records import RunInfo, Status
+from celeriac.views.format import printable, progress, progress_of, spent
 from celeriac_workers.loops import engine_loop
 
 _EXIT_CODES = {Status.DONE: 0, Status.FAILED: 1, Status.PAUSED: 3, Status.CANCELLED: 4}
-_QUIET = 1.0
+_QUIET, _TELL_EVERY = 1.0, 10
 
 
 def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
     """Returns the exit code. `alone`: the run's only worker ends with this command."""
+    if info := attend(target, run, as_json, alone, target.command("watch", run.id)):
+        answer = pydantic_core.to_jsonable_python(run.result()) if info.status == Status.DONE else None
+        if as_json:
+            about = {"type": "result", "run": run.id, "status": info.status, "reason": info.reason}
+            click.echo(json.dumps(about | {"result": answer}))
+        elif info.status == Status.DONE and not sys.stdout.isatty():
+            click.echo(printable(answer if isinstance(answer, str) else json.dumps(answer)))
+    return conclude(target, info)
+
+
+def attend(target: Target, run: Run[Any], as_json: bool, alone: bool, way_back: str) -> RunInfo | None:
+    """Until the run stops moving. None if the person left first."""
     store, view, seen = target.app.store.patient, _View(run), 0
     same = waiting.SameRun()
     view.note(f"Run {run.id}")
@@ -54,36 +67,29 @@ def follow(target: Target, run: Run[Any], as_json: bool, alone: bool) -> int:
                     for event in batch:
                         click.echo(event.to_json()) if as_json else view.show(event)
             elif (info := run.info()).status in _EXIT_CODES:
-                break
+                view.clear()
+                return info
     except KeyboardInterrupt:
         fate = "It is stored, and goes on when a worker is back" if alone else "It goes on"
         view.note(
-            f"\nLeft run {run.id}. {fate}.\n  Reattach: {target.command('watch', run.id)}\n"
+            f"\nLeft run {run.id}. {fate}.\n  Reattach: {way_back}\n"
             f"  Cancel:   {target.command('cancel', run.id)}"
         )
         if alone and run.status == Status.RUNNING:
             view.note(
                 "Work under way ends first. Ctrl-C again abandons it, and a call's outcome is then unknown."
             )
+        return None
+
+
+def conclude(target: Target, info: RunInfo | None) -> int:
+    """Say how it went, and give the exit code."""
+    if info is None:
         return 130
-    answer = pydantic_core.to_jsonable_python(run.result()) if info.status == Status.DONE else None
-    if as_json:
-        click.echo(
-            json.dumps(
-                {
-                    "type": "result",
-                    "run": run.id,
-                    "status": info.status,
-                    "reason": info.reason,
-                    "result": answer,
-                }
-            )
-        )
-    elif info.status == Status.DONE and not sys.stdout.isatty():
-        click.echo(printable(answer if isinstance(answer, str) else json.dumps(answer)))
-    view.note(f"{info.status.capitalize()}: {info.reason or spent(info.usage)}")
+    lines = [progress_of(info), f"{info.status.capitalize()}: {info.reason or spent(info.usage)}"]
     if info.status in (Status.PAUSED, Status.FAILED):
-        view.note(f"  Continue: {target.command('resume', run.id)}")
+        lines.append(f"  Continue: {target.command('resume', info.id)}")
+    click.secho(printable("\n".join(filter(None, lines))), err=True, dim=True)
     return _EXIT_CODES[info.status]
 
 
@@ -109,9 +115,10 @@ class _View:
         self._reply_open = self._mid_line = False
         self._text: list[str] = []
         self._explained: list[str] = []
+        self._told_at = time.monotonic()
 
     def note(self, text: str) -> None:
-        self._clear()
+        self.clear()
         self._console.print(printable(text), style="dim", soft_wrap=True)
 
     def show(self, event: events.Event) -> None:
@@ -137,6 +144,8 @@ class _View:
             case events.CallEnded():
                 self._ended, self._failed = self._ended + 1, self._failed + bool(event.failure)
                 self._count()
+            case events.ItemEnded():
+                self._show_items(event)
             case events.CallStarted():
                 self._count()
             case events.CallProgress():
@@ -161,7 +170,7 @@ class _View:
         self._explained = reasons
 
     def _ask(self, call_id: str, question: str) -> None:
-        self._clear()
+        self.clear()
         try:
             if click.confirm(printable(question), default=None, err=True):
                 self._run.approve(call_id)
@@ -191,30 +200,32 @@ class _View:
             self._calls = self._ended = self._failed = 0
             self._names = {}
         elif self._console.is_terminal:
-            if not self._bar:
-                self._clear()
-                columns = (
-                    BarColumn(),
-                    MofNCompleteColumn(),
-                    TimeElapsedColumn(),
-                    TextColumn("{task.description}", markup=False),
-                )
-                self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
-                self._bar.add_task("", total=self._calls)
-                self._bar.start()
-            self._bar.update(
-                self._bar.task_ids[0],
-                total=self._calls,
-                completed=self._ended,
-                description=printable(names + detail),
-            )
+            self._draw_bar(self._ended, self._calls, names + detail)
+
+    def _show_items(self, event: events.ItemEnded) -> None:
+        text = progress(event.done, event.failed, event.total, event.usd, event.seconds_left)
+        if self._console.is_terminal:
+            self._draw_bar(event.done + event.failed, event.total, text)
+        elif time.monotonic() > self._told_at + _TELL_EVERY:
+            self._told_at = time.monotonic()
+            self.note(text)
+
+    def _draw_bar(self, completed: int, total: int, text: str) -> None:
+        if not self._bar:
+            self.clear()
+            label = TextColumn("{task.description}", markup=False)
+            columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label)
+            self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+            self._bar.add_task("", total=total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], total=total, completed=completed, description=printable(text))
 
     def _stop_bar(self) -> None:
         if self._bar:
             self._bar.stop()
         self._bar = None
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self._stop_bar()
         if self._mid_line:
             click.echo()

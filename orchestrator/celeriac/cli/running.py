@@ -12,6 +12,7 @@ from celeriac.cli.target import Target, as_json, find_run, targeted, whose
 from celeriac.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
+    from celeriac.agent import Agent
     from celeriac.app import Celeriac
     from celeriac.runs.run import Run
 
@@ -36,8 +37,15 @@ def decode(file: IO[bytes]) -> str:
     raise InvalidInput(f"{file.name} is not UTF-8 text. Save it as UTF-8.")
 
 
+def find_agent(target: Target, name: str) -> "Agent[Any]":
+    agents = target.required().registry.agents
+    if name not in agents:
+        raise click.UsageError(f"There is no agent {name!r}. The app has: {', '.join(agents) or 'none'}.")
+    return agents[name]
+
+
 @contextlib.contextmanager
-def _served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
+def served(target: Target, create: bool) -> Iterator[tuple["Celeriac", bool]]:
     """The app, and whether this process is its only worker: on a private Redis that has no other."""
     from celeriac_workers.celery.pool.embedded import embedded_worker
     from celeriac_workers.loops import engine_loop
@@ -74,9 +82,7 @@ def run(
 
     Exits with 0 when it is done, 1 when failed, 3 when paused and 4 when cancelled.
     """
-    agents = target.required().registry.agents
-    if agent not in agents:
-        raise click.UsageError(f"There is no agent {agent!r}. The app has: {', '.join(agents) or 'none'}.")
+    found = find_agent(target, agent)
     try:
         data = json.loads(context) if context else None
     except ValueError as error:
@@ -89,7 +95,7 @@ def run(
                 click.echo(
                     "That id is taken, so the prompt is not used. `celeriac send` continues a run.", err=True
                 )
-        return agents[agent].start(text, id=run_id, context=data, **owner)
+        return found.start(text, id=run_id, context=data, **owner)
 
     if detach:
         with target.opened(create=True):
@@ -97,7 +103,7 @@ def run(
         return click.echo(json.dumps({"id": started.id}) if as_json else started.id)
     from celeriac.cli.live import follow
 
-    with _served(target, create=True) as (_, alone):
+    with served(target, create=True) as (_, alone):
         code = follow(target, start(), as_json, alone)
     sys.exit(code)
 
@@ -110,7 +116,7 @@ def watch(target: Target, run_id: str, as_json: bool) -> None:
     """Follow a run from its start. Exits as `run` does."""
     from celeriac.cli.live import follow
 
-    with _served(target, create=False) as (app, alone):
+    with served(target, create=False) as (app, alone):
         code = follow(target, find_run(app, run_id), as_json, alone)
     sys.exit(code)
 

@@ -12,7 +12,7 @@ from celeriac.store.records import Status, moment
 from celeriac.store.run_store import RunStore
 from celeriac.store.runs import State
 from celeriac.store.schema import JobDoc, RunDoc
-from celeriac_workers.engine.schema import place_of
+from celeriac_workers.engine.schema import job_id, place_of
 
 FREE_SLOT = "waits for a free slot"
 _STILL_FOR = 1000  # Milliseconds, before a run counts as not moving.
@@ -61,20 +61,24 @@ async def _stuck(store: RunStore, run: RunDoc) -> str | None:
         for job in newest.calls
         if job.child and job.why == "agent" and job.counted in (None, "agent_runs_and_asks")
     ]
+    at_work += await store.maps.open_items(run.id, _SUB_AGENTS_ASKED) if run.items else []
     if not at_work:
         return "; ".join((await why_waiting(store, run, newest, counted=False))[:3]) or None
     below = [(await state(store, child)).run for child in at_work[:_SUB_AGENTS_ASKED]]
     stuck = all(child.status == Status.RUNNING and child.reason for child in below)
-    return f"Sub-agent {below[0].id}: {below[0].reason}" if stuck else None
+    return f"{'Item' if run.items else 'Sub-agent'} {below[0].id}: {below[0].reason}" if stuck else None
 
 
 async def why_waiting(
     store: RunStore, run: RunDoc, newest: WholeRound | None = None, counted: bool = True
 ) -> list[str]:
     """A line for each thing that its jobs wait for, the commonest first."""
-    if not run.status.moves_by_itself:
+    if run.items or not run.status.moves_by_itself:
         return [run.reason] if run.reason else []
     _, calls, turn = newest or await store.calls.whole_round(run.round)
+    batch = turn.batch and await store.calls.job(job_id(turn.batch, 0))
+    if batch:
+        return [f"{turn.name}: waits for a Message Batch; {batch.note or 'it is being gathered or sent'}"]
     workers = await store.fleet.workers()
     served = {queue for worker in workers for queue in worker.queues}
     holders = {
@@ -110,8 +114,8 @@ async def why_waiting(
 
 
 async def _holder(store: RunStore, line: str) -> str:
-    for job_id in await store.fleet.holders(line):
-        if job := await store.calls.job(job_id):
-            [found] = await store.calls.rounds([place_of(job_id)[0]])
-            return f"call {job_id} ({job.name}) of run {found.scope}"
+    for holder in await store.fleet.holders(line):
+        if job := await store.calls.job(holder):
+            [found] = await store.calls.rounds([place_of(holder)[0]])
+            return f"call {holder} ({job.name}) of run {found.scope}"
     return "another call"

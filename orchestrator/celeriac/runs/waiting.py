@@ -95,7 +95,7 @@ class Cursor:
     """A place in a run's events and, if wanted, in those of its sub-agents that are at work."""
 
     def __init__(self, run_id: str, after: int, sub_agents: bool = False) -> None:
-        self.run_id, self.after, self._sub_agents = run_id, after, sub_agents
+        self.run_id, self.after, self.sub_agents = run_id, after, sub_agents
         self.below: dict[str, Cursor] = {}
         self._has_looked = not (after and sub_agents)
 
@@ -106,7 +106,7 @@ class Cursor:
             self._has_looked = True
         found = await self._read_below(store, list(self.below.values()))
         for event in await store.runs.events(self.run_id, self.after):
-            if event.type == "call_waiting" and event.child and self._sub_agents:
+            if event.type == "call_waiting" and event.child and self.sub_agents:
                 self.below.setdefault(event.call_id, Cursor(event.child, 0, True))
             elif event.type == "call_ended" and (ended := self.below.pop(event.call_id, None)):
                 while rest := await self._read_below(store, [ended]):
@@ -140,6 +140,10 @@ async def next_events(
         while True:
             # The status first: a run that has stopped has stored its last event too.
             same.check(run := (await reasons.state(store, cursor.run_id)).run)
+            if run.items and cursor.sub_agents:
+                raise InvalidInput(
+                    f"Run {run.id} is a map. For an item's events, follow one of its children()."
+                )
             if found := await cursor.read(store):
                 same.check(await store.runs.get(cursor.run_id))
             if found or not ((run.status.moves_by_itself or forever) and follow):

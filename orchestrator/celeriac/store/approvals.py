@@ -9,6 +9,7 @@ from celeriac.errors import Conflict, NotFound
 from celeriac.store import ops
 from celeriac.store.calls import Calls
 from celeriac.store.link import Link
+from celeriac.store.maps import Maps
 from celeriac.store.records import Call
 from celeriac.store.runs import Runs
 from celeriac.store.schema import JobDoc, RunDoc, new_id
@@ -22,8 +23,8 @@ _RUNS_AT_ONCE = 200
 
 
 class Approvals:
-    def __init__(self, link: Link, runs: Runs, calls: Calls) -> None:
-        self._link, self._runs, self._calls = link, runs, calls
+    def __init__(self, link: Link, runs: Runs, calls: Calls, maps: Maps) -> None:
+        self._link, self._runs, self._calls, self._maps = link, runs, calls, maps
 
     async def pending(self, run_id: str, reasons: tuple[str, ...] = FOR_A_PERSON) -> list[Call]:
         """Here and in sub-agents."""
@@ -41,6 +42,8 @@ class Approvals:
         """Each run with its calls. `jobs` are the first one's newest calls, if the caller has them."""
         found: list[tuple[RunDoc, list[JobDoc]]] = []
         level, below = [(run, (await self._calls.whole_round(run.round)).calls if jobs is None else jobs)], []
+        if run.items and (run.asks or reasons == ("sleep",)):
+            below += await self._maps.open_items(run.id)
         while level:
             for owner, calls in level:
                 found += [(owner, own)] if (own := [job for job in calls if job.why in reasons]) else []

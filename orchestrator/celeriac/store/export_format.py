@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from celeriac.claude.context import Memo
-from celeriac.store.records import Status, Usage
-from celeriac.store.schema import DecisionDoc, RunConfig
+from celeriac.store.records import Items, Status, Usage
+from celeriac.store.schema import DecisionDoc, Feed, RunConfig
 from celeriac_workers.engine.schema import Fallback, Limit, Recall
 
 FORMAT, VERSION = "celeriac-run", 2
@@ -113,6 +113,9 @@ class RunFacts(Struct, omit_defaults=True, kw_only=True, gc=False):
     reopens: bool = False
     unread: float = 0
     notices: int = 0
+    items: Items | None = None
+    feed: Feed | None = None
+    item: int | None = None
 
 
 class ExportedRun(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -124,3 +127,5 @@ class ExportedRun(Struct, omit_defaults=True, kw_only=True, gc=False):
     inbox: list[msgspec.Raw] = []
     events: list[msgspec.Raw] = []
     rounds: list[ExportedRound]
+    prompts: list[str] = []
+    """Of a map's items that have not started."""

@@ -22,7 +22,7 @@ from celeriac.store.export_format import (
 )
 from celeriac.store.link import Link
 from celeriac.store.records import Status, Usage
-from celeriac.store.runs import Runs
+from celeriac.store.runs import Runs, no_model
 from celeriac.store.schema import JobDoc, RunDoc, new_id, read_round, read_run
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine.schema import job_id
@@ -54,6 +54,8 @@ class Exports:
     async def fork(self, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> ExportedRun:
         """A new run with this one's first `turn` replies and their results."""
         doc = await self._runs.get(run_id)
+        if doc.items:
+            raise no_model(run_id)
         run, _ = await self._load(doc, {})
         run.context = (await self._runs.context(doc)).decode()
         _cut_back(run, turn, blocks)
@@ -82,12 +84,15 @@ class Exports:
         )
         if run.config.spec not in specs:
             specs[run.config.spec] = await link.value("HGET", keys.specs(), run.config.spec)
+        # Before its children, so that an item which starts meanwhile is among those.
+        waiting = range(run.items.started, run.items.total) if run.items else range(0)
+        prompts = await link.values([("HGET", keys.prompts(run_id), index) for index in waiting])
         exported_rounds, log, stored_events, children = await asyncio.gather(
             self._with_values(rounds),
             self._runs.log(run_id, 0, int(messages)),
             link.items(keys.events(run_id), 0, int(events)),
             link.items(keys.children(run_id), 0)
-            if any(job.child for r in rounds for job in r.calls)
+            if run.items or any(job.child for r in rounds for job in r.calls)
             else _nothing(),
         )
         exported = ExportedRun(
@@ -98,6 +103,10 @@ class Exports:
             events=list(map(msgspec.Raw, stored_events)),
             rounds=exported_rounds,
         )
+        if items := exported.run.items:
+            del children[items.total :]
+            exported.prompts = [prompt.decode() for prompt in prompts[len(children) - items.started :]]
+            items.started = len(children)
         return exported, [child.decode() for child in children]
 
     async def _with_values(self, rounds: list[WholeRound]) -> list[ExportedRound]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from celeriac import events, inputs
 from celeriac.errors import Conflict, InvalidInput
@@ -89,23 +90,28 @@ def check(family: list[ExportedRun]) -> None:
             inputs.check_id(facts.id)
         except InvalidInput as error:
             raise ValueError(str(error)) from None
-        fits = (
-            run.rounds
-            and facts.order.isdecimal()
-            and facts.id not in seen
-            and (not seen or facts.parent in seen)
-        )
-        fits = fits and run.rounds[-1].memo.context_at < len(run.log) and all(map(_is_whole, run.rounds))
-        fits = fits and all(call.state == "done" for past in run.rounds[:-1] for call in past.calls)
-        if facts.status.has_ended:
-            fits = fits and all(call.state == "done" for call in run.rounds[-1].calls)
-        if not fits or (facts.status == "done" and not run.rounds[-1].answer):
+        is_in_place = facts.id not in seen and (not seen or (facts.parent in seen and not facts.items))
+        if not (is_in_place and facts.order.isdecimal() and run.rounds and _has_all_parts(run, family)):
             raise ValueError(f"parts of run {facts.id} are missing, or do not belong together")
         for event in run.events:
             events.read(0, bytes(event))
         seen.add(facts.id)
     if len(set(rounds)) < len(rounds):
         raise ValueError("two rounds have one id")
+
+
+def _has_all_parts(run: ExportedRun, family: list[ExportedRun]) -> bool:
+    facts, tip = run.run, run.rounds[-1]
+    if items := facts.items:
+        started = sum(other.run.item is not None for other in family)
+        return bool(facts.feed) and started == items.started == items.total - len(run.prompts)
+    closed = run.rounds if facts.status.has_ended else run.rounds[:-1]
+    return (
+        tip.memo.context_at < len(run.log)
+        and all(map(_is_whole, run.rounds))
+        and all(call.state == "done" for past in closed for call in past.calls)
+        and (facts.status != "done" or bool(tip.answer))
+    )
 
 
 def _is_whole(stored: ExportedRound) -> bool:
@@ -130,7 +136,8 @@ def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> I
             doc.root, doc.depth = importer.root, depths[facts.parent] + 1
             yield ops.import_child(importer=importer, id=facts.id, run=doc, spec=spec)
         else:
-            doc.parent = doc.call = None  # A sub-agent that is exported alone stands alone.
+            doc.parent = doc.call = doc.item = None  # A sub-agent that is exported alone stands alone.
+            doc.items = doc.items and replace(doc.items, counts={})  # Each item adds itself.
             yield ops.begin_import(
                 importer=importer, run=doc, spec=spec, context=run.context.encode() or None, takes_over=moving
             )
@@ -138,6 +145,12 @@ def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> I
         for key, items in ((keys.log, run.log), (keys.inbox, run.inbox), (keys.events, run.events)):
             for at, part in _slices(list(map(bytes, items))):
                 yield ops.import_items(importer=importer, id=facts.id, key=key.name, at=at, items=part)
+        for at, part in _slices([prompt.encode() for prompt in run.prompts]):
+            first = at + (facts.items.started if facts.items else 0)
+            fields = list(map(str, range(first, first + len(part))))
+            yield ops.import_fields(
+                importer=importer, key=keys.prompts.name, round=facts.id, fields=fields, values=part
+            )
         for turn, stored in enumerate(run.rounds):
             yield from _round_steps(importer, facts, turn, stored, stored is run.rounds[-1])
     for run in reversed(family):

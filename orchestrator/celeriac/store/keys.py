@@ -44,3 +44,14 @@ models = Key("models", "hash")
 """Model -> what refusals have shown of it, by endpoint, and until when its accounts may be limited."""
 accounts = Key("accounts", "hash")
 """A digest of a credential and a model -> how the API limits it now."""
+prompts = Key("prompts", "hash")
+"""By map: an item's index -> its preview and, on a second line, its first message. Until it starts."""
+open_items = Key("open_items", "sorted")
+failed_items = Key("failed_items", "sorted")
+"""By map: those items' runs, by their index."""
+gathering = Key("gathering", "hash")
+"""A digest of what the requests of a batch share -> the round of the batch that takes more."""
+requests = Key("requests", "hash")
+"""By a batch's round: a place -> its request, until the API has the batch."""
+batched = Key("batched", "hash")
+"""By a batch's round: a place -> its turn, until its result is delivered."""

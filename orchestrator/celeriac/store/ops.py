@@ -8,9 +8,11 @@ from typing import Literal
 from msgspec import Struct
 
 from celeriac.claude.context import Memo
-from celeriac.store.schema import RunConfig, RunDoc
+from celeriac.store.records import Items, Status
+from celeriac.store.schema import Batch, Feed, RunConfig, RunDoc
 from celeriac_workers.engine.op import op
 from celeriac_workers.engine.ops import ClaimRef, Grant
+from celeriac_workers.engine.schema import Member
 
 
 class NewRun(Struct, omit_defaults=True):
@@ -22,11 +24,14 @@ class NewRun(Struct, omit_defaults=True):
     tenant: str | None = None
     labels: dict[str, str] = {}
     tags: list[str] = []
+    items: Items | None = None
+    feed: Feed | None = None
 
 
 class Taken(Struct):
     agent: str
     tenant: str | None = None
+    is_map: bool = False
     context: bytes = b""
 
 
@@ -52,12 +57,12 @@ def start_sub_agent(*, claim: ClaimRef, run: NewRun, round: str, spec: bytes, me
 
 @op("start.send")
 def send(*, id: str, request: str, text: str, share: float, blocks: bytes, interrupt: bool) -> None:
-    """Refused with `full`."""
+    """Refused with `full` or `no_model`."""
 
 
 @op("start.upgrade")
 def upgrade(*, id: str, request: str, digest: str, unsafe: bool, spec: bytes) -> None:
-    """Refused with `busy`."""
+    """Refused with `busy` or `no_model`."""
 
 
 @op("tenants.set_budget")
@@ -117,6 +122,8 @@ class TurnGrant(Grant, kw_only=True):
     watched: bool = False
     facts: dict[str, str] = {}
     """See `accounts.lua`."""
+    sent_with: str | None = None
+    """The facts that the request was built on, to which `reply` is the result."""
     log_length: int
     log: list[bytes] = []
     """From `memo.context_at` on, unless that is a lot."""
@@ -262,3 +269,56 @@ def show_imported(*, importer: Importer, id: str, ended_at: int | None) -> None:
 
 @op("imports.revive")
 def revive(*, id: str) -> None: ...
+
+
+@op("maps.add", new_work=True)
+def add_items(*, id: str, at: int, prompts: list[bytes], before: str, after: str, last: bool) -> None:
+    """Refused with `differs` or `cancelled`."""
+
+
+class Item(Struct):
+    """With no id, it has not started."""
+
+    id: str | None = None
+    status: Status = Status.WAITING
+    reason: str = ""
+
+
+class ItemsRead(Struct):
+    items: list[Item]
+    answers: list[bytes] = []
+
+
+@op("maps.read")
+def read_items(*, id: str, indexes: list[int]) -> ItemsRead: ...
+
+
+@op("tasks.wait")
+def wait_for_run(*, claim: ClaimRef, id: str) -> None: ...
+
+
+class BatchGrant(Grant, kw_only=True):
+    batch: Batch
+    now: int
+
+
+@op("batches.add")
+def add_request(
+    *, claim: ClaimRef, group: str, facts: str, request: bytes, round: str, batch: Batch, member: Member
+) -> None:
+    """The last three are for a new batch, if the group has none with room."""
+
+
+@op("batches.try")
+def try_batch(*, claim: ClaimRef, count: int | None) -> None:
+    """This and the next two are refused with `stale`."""
+
+
+@op("batches.record")
+def record_batch(*, claim: ClaimRef, api_id: str) -> None: ...
+
+
+@op("batches.deliver")
+def deliver(
+    *, claim: ClaimRef, places: list[int], usages: list[dict[str, float]], replies: list[bytes]
+) -> None: ...

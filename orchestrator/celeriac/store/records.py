@@ -63,6 +63,27 @@ class UsageRow(Usage, frozen=True, kw_only=True):
     day: date
 
 
+class Items(Struct, kw_only=True, omit_defaults=True):
+    """How far a map has come."""
+
+    total: int
+    started: int
+    counts: dict[str, int]
+    complete: bool = False
+    """It has been given all its items."""
+    seconds_left: int | None = None
+    """At the pace so far."""
+
+    @property
+    def done(self) -> int:
+        return self.counts.get("done", 0)
+
+    @property
+    def failed(self) -> int:
+        """Or cancelled."""
+        return self.counts.get("failed", 0)
+
+
 class RunInfo(Struct, kw_only=True):
     """Times are in milliseconds since 1970."""
 
@@ -82,6 +103,8 @@ class RunInfo(Struct, kw_only=True):
     parent: str | None = None
     tenant: str | None = None
     labels: dict[str, str] = {}
+    items: Items | None = None
+    """Of a map."""
 
 
 class Decision(Struct, frozen=True):

@@ -7,6 +7,7 @@ from celeriac.store import export_format, imports
 from celeriac.store.accounts import Accounts
 from celeriac.store.approvals import Approvals
 from celeriac.store.audit.audit import Audit
+from celeriac.store.batches import Batches
 from celeriac.store.budgets import Budgets
 from celeriac.store.calls import Calls
 from celeriac.store.export_format import ExportedRun
@@ -17,6 +18,7 @@ from celeriac.store.format1.migration import Migration
 from celeriac.store.imports import Imports
 from celeriac.store.link import Link
 from celeriac.store.listing import Listing
+from celeriac.store.maps import Maps
 from celeriac.store.removal import Removal
 from celeriac.store.runs import Runs, Start
 from celeriac.store.tenants import Tenants
@@ -39,7 +41,8 @@ class RunStore:
         self._migration: Migration = impatient._migration if impatient else Migration(connections)
         self._link = link = Link(connections, impatient is not None, self._migration.wait_until_done)
         self.runs, self.calls, self.turns, self.fleet = Runs(link), Calls(link), Turns(link), Fleet(link)
-        self.approvals, self.budgets = Approvals(link, self.runs, self.calls), Budgets(link)
+        self.maps, self.batches = Maps(link, self.runs), Batches(link)
+        self.approvals, self.budgets = Approvals(link, self.runs, self.calls, self.maps), Budgets(link)
         self.exports, self.imports = Exports(link, self.runs, self.calls), Imports(link)
         self.accounts, self.audit = Accounts(link), Audit(link)
         self.listing = Listing(link, self.runs)

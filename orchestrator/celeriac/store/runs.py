@@ -82,6 +82,10 @@ class Runs:
                 ) from None
             raise ToolError(f"Another run has the sub-agent's id, {refusal.detail}. Call it again.") from None
 
+    async def wait_as_task(self, claim: Claim[Any], run_id: str) -> None:
+        """The job goes out again with the run's outcome, and its claim is settled."""
+        await self._link.call(ops.wait_for_run(claim=claim.ref, id=run_id))
+
     async def state(self, run_id: str, with_answer: bool = False) -> State:
         found = await self._link.call(ops.state(id=run_id, with_answer=with_answer))
         run = read_run(found.doc)
@@ -173,7 +177,9 @@ class Runs:
                     interrupt=interrupt,
                 )
             )
-        except Refused:
+        except Refused as refusal:
+            if refusal.why == "no_model":
+                raise no_model(run_id) from None
             raise InvalidInput(
                 f"With those that Claude has yet to read, this message is over {inputs.LIMITS}. "
                 "Send it after the next turn."
@@ -187,10 +193,16 @@ class Runs:
             await self._link.change(
                 ops.upgrade(id=run_id, request=new_id(), digest=digest, unsafe=unsafe, spec=spec)
             )
-        except Refused:
+        except Refused as refusal:
+            if refusal.why == "no_model":
+                raise no_model(run_id) from None
             raise Conflict(
                 f"Run {run_id} is in the middle of a turn. Upgrade it when it waits or has ended."
             ) from None
+
+
+def no_model(run_id: str) -> Conflict:
+    return Conflict(f"Run {run_id} is a map, which has no conversation. Use one of its children().")
 
 
 def check_same_start(start: Start, taken: ops.Taken | None) -> None:
@@ -200,6 +212,10 @@ def check_same_start(start: Start, taken: ops.Taken | None) -> None:
     if taken.agent != start.run.agent:
         raise Conflict(
             f"The id {start.id!r} belongs to a run of the agent '{taken.agent}'. Choose another id."
+        )
+    if taken.is_map != bool(start.run.items):
+        raise Conflict(
+            f"The id {start.id!r} belongs to a {'map' if taken.is_map else 'single run'}. Choose another id."
         )
     if taken.tenant != start.run.tenant:
         raise Conflict(f"The id {start.id!r} belongs to a run of another tenant. Choose another id.")

@@ -38,6 +38,45 @@ class RunConfig(Struct, omit_defaults=True, kw_only=True, frozen=True):
     own_system: bool = False
     own_tools: bool = False
     """It was given these in place of the agent's."""
+    economy: bool = False
+
+
+class Feed(Struct, omit_defaults=True, kw_only=True):
+    """How a map starts its items. See `maps.lua`."""
+
+    concurrency: int
+    budget: dict[str, float]
+    """Of each item."""
+    grows: dict[str, float]
+    """What each item adds to the map's budget."""
+    digest: str
+    """Of its prompts so far."""
+    since: int = 0
+    ended_since: int
+    """When it began or was last resumed, and how many items have ended since."""
+    visited: int | None = None
+    retried: int | None = None
+    """How far a cancel or a resume has come, among the open items and among the failed."""
+
+
+class Batch(Struct, omit_defaults=True, kw_only=True):
+    """A Message Batch. See `batches.lua`."""
+
+    model: str
+    betas: str
+    agent: str
+    tenant: str | None = None
+    """Of its first request. All share the model, the betas and the secrets."""
+    group: str = ""
+    size: int = 0
+    bytes: int = 0
+    added: int = 0
+    """When the last request was."""
+    dropped: int = 0
+    tried_at: int | None = None
+    count: int | None = None
+    """A request for a batch of so many went out then, and may have made one."""
+    api_id: str | None = None
 
 
 class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
@@ -77,6 +116,12 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     import_lapses: int | None = None
     removed: bool = False
     """With either, it and its sub-agents are out of sight."""
+    task: str | None = None
+    """The job of the `agent.s()` task that waits for it."""
+    feed: Feed | None = None
+    item: int | None = None
+    counted: str | None = None
+    """For a map's item: its index, and what it is counted as there."""
 
     def info(self) -> RunInfo:
         return RunInfo(**{name: getattr(self, name) for name in RunInfo.__struct_fields__})
@@ -102,6 +147,7 @@ class RoundDoc(Round, omit_defaults=True, kw_only=True):
     revived: int | None = None
     interrupted: int | None = None
     """How far `resume.lua` and `interrupt.lua` have come."""
+    batch: Batch | None = None
 
 
 class DecisionDoc(Decision, frozen=True, omit_defaults=True):
@@ -126,6 +172,12 @@ class JobDoc(Job, omit_defaults=True, kw_only=True):
     """The account that a turn uses, and what it has taken from that one's buckets."""
     promised: str | None = None
     """The tenant of whose budget it holds a turn."""
+    batch: str | None = None
+    place: str | None = None
+    facts: str | None = None
+    """The round of the batch that a turn waits for, its place there, and what its request was built on."""
+    replied: bool = False
+    """It has what it waited for, as its value `reply`."""
     events_from: int | None = None
     serial: int | None = None
     reported: dict[str, float] | None = None

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from celeriac.testing.script import EXPIRED as EXPIRED
 from celeriac.testing.script import Error as Error
 from celeriac.testing.script import Reply as Reply
 from celeriac.testing.script import Transcript as Transcript

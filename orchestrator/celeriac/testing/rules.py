@@ -51,10 +51,10 @@ def _require(condition: object, message: str) -> None:
         raise Refused(message)
 
 
-def check_headers(headers: Mapping[str, str], size: int) -> None:
+def check_headers(headers: Mapping[str, str], size: int, most: int = MAX_BODY) -> None:
     if not (headers.get("authorization", "").removeprefix("Bearer").strip() or headers.get("x-api-key")):
         raise Refused("Authentication is required.", 401, "authentication_error")
-    if size > MAX_BODY:
+    if size > most:
         raise Refused("Request exceeds the maximum size.", 413, "request_too_large")
     _require("anthropic-version" in headers, "anthropic-version: header is required")
 

@@ -39,6 +39,10 @@ class Error:
         return {"type": "error", "error": {"type": self.type, "message": self.message, **details}}
 
 
+EXPIRED = Error(type="expired")
+"""As the reply to a request of a batch: its 24 hours ran out."""
+
+
 @dataclass
 class Reply:
     """A reply with more to it than content. `content` is text, a block, or a list of them."""

@@ -1,4 +1,4 @@
-"""The scripted Claude: the Messages and Models APIs, on a loopback port."""
+"""The scripted Claude: the Messages, Message Batches and Models APIs, on a loopback port."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from tornado.httputil import HTTPHeaders, HTTPServerRequest, ResponseStartLine
 from tornado.iostream import StreamClosedError
 from tornado.netutil import bind_sockets
 
-from celeriac.testing import rules
+from celeriac.testing import batches, rules
 from celeriac.testing.buckets import Buckets
 from celeriac.testing.history import History, PromptCache, sign
 from celeriac.testing.models import Model
@@ -56,6 +56,9 @@ class ScriptedClaude:
         """Set it to give another answer to a request for a summary."""
         self.limits: Buckets | None = None
         """Set it to enforce rate limits, and to report them in headers."""
+        self.batches = batches.Batches(self._answer_in_batch)
+        self.billed: Counter[tuple[str, str]] = Counter()
+        """Tokens by service tier and kind."""
         self.open_streams = 0
         self._address = (host, port)
         self._cache = PromptCache()
@@ -86,7 +89,7 @@ class ScriptedClaude:
 
         host, port = self._address
         sockets = bind_sockets(port, host, backlog=2048)
-        self._server = HTTPServer(accept)
+        self._server = HTTPServer(accept, max_buffer_size=2 * batches.MAX_BODY)
         self._server.add_sockets(sockets)
         self.url = f"http://{host}:{sockets[0].getsockname()[1]}"
 
@@ -97,18 +100,21 @@ class ScriptedClaude:
     async def _serve(self, request: HTTPServerRequest, connection: Any) -> None:
         if request.method == "GET" and (model := Model.named(request.path.removeprefix("/v1/models/"))):
             return _send_json(connection, 200, model.described(), {})
+        key = request.headers.get("x-api-key") or request.headers.get("authorization", "")
+        if request.path.startswith(batches.PATH):
+            return self._serve_batches(request, key, connection)
         try:
-            transcript, history = self._read(request)
-            key = request.headers.get("x-api-key") or request.headers.get("authorization")
+            if (request.method, request.path) != ("POST", "/v1/messages"):
+                raise rules.Refused("Not found", 404, "not_found_error")
+            rules.check_headers(request.headers, len(request.body))
+            transcript, history = self._read(request.body, request.headers)
             account, usage = (key, transcript.body.get("model")), transcript.usage
             uncached = usage["input_tokens"] + usage.get("cache_creation_input_tokens", 0)
             reply = (self.limits and self.limits.admit(account, uncached)) or self._choose(
                 transcript, history
             )
         except rules.Refused as refused:
-            reply = refused.error
-            # Nobody can know beforehand what will not fit, so that is no fault of the client's.
-            self.rejected += [reply.message] * ("prompt is too long" not in reply.message)
+            reply = self._note(refused)
         if isinstance(reply, Error):
             return _send_json(connection, reply.status, reply.body(), reply.headers)
         message = self._message(transcript, history, reply)
@@ -128,16 +134,38 @@ class ScriptedClaude:
         finally:
             self.open_streams -= 1
 
-    def _read(self, request: HTTPServerRequest) -> tuple[Transcript, History]:
-        if (request.method, request.path) != ("POST", "/v1/messages"):
-            raise rules.Refused("Not found", 404, "not_found_error")
-        rules.check_headers(request.headers, len(request.body))
+    def _note(self, refused: rules.Refused) -> Error:
+        # Nobody can know beforehand what will not fit, so that is no fault of the client's.
+        self.rejected += [refused.error.message] * ("prompt is too long" not in refused.error.message)
+        return refused.error
+
+    def _serve_batches(self, request: HTTPServerRequest, key: str, connection: Any) -> None:
         try:
-            body = msgspec.json.decode(request.body)
-            betas, version = (
-                request.headers.get("anthropic-beta", "").split(","),
-                request.headers["anthropic-version"],
-            )
+            rules.check_headers(request.headers, len(request.body), batches.MAX_BODY)
+            answer = self.batches.serve(request, key, self.url)
+        except (rules.Refused, batches.Scripted) as stopped:
+            error = self._note(stopped) if isinstance(stopped, rules.Refused) else stopped.args[0]
+            return _send_json(connection, error.status, error.body(), error.headers)
+        if isinstance(answer, dict):
+            return _send_json(connection, 200, answer, {})
+        _begin(connection, 200, {"content-type": "application/binary"}, answer)
+        connection.finish()
+
+    def _answer_in_batch(self, params: Any, headers: Mapping[str, str]) -> dict[str, Any] | Error:
+        try:
+            if refused := params.keys() & {"stream", "speed", "fallbacks"}:
+                raise rules.Refused(f"{min(refused)}: not supported in batches")
+            transcript, history = self._read(msgspec.json.encode(params), headers)
+            reply = self._choose(transcript, history)
+        except rules.Refused as refusal:
+            return self._note(refusal)
+        transcript.usage["service_tier"] = "batch"
+        return reply if isinstance(reply, Error) else self._message(transcript, history, reply)
+
+    def _read(self, encoded: bytes, headers: Mapping[str, str]) -> tuple[Transcript, History]:
+        try:
+            body = msgspec.json.decode(encoded)
+            betas, version = headers.get("anthropic-beta", "").split(","), headers["anthropic-version"]
             model = self.strict and rules.check_shape(body, betas, version)
             history = History(body)
             if model:
@@ -146,7 +174,7 @@ class ScriptedClaude:
             raise rules.Refused(f"The request body is not valid: {error!r}") from error
         self._attempts[history.digests[-1]] += 1
         transcript = Transcript(
-            body, dict(request.headers), history.prompt, history.turn, self._attempts[history.digests[-1]]
+            body, dict(headers), history.prompt, history.turn, self._attempts[history.digests[-1]]
         )
         transcript.usage = self._cache.usage(body, history)
         self.requests.append(transcript)
@@ -194,6 +222,9 @@ class ScriptedClaude:
         if stop_reason in ("pause_turn", "compaction"):
             self._paused.add(history.digests[-1])
         self._cache.store(transcript.body, history)
+        usage = transcript.usage | {"output_tokens": len(json.dumps(blocks)) // 4, **reply.usage}
+        tier = str(usage.get("service_tier", "standard"))
+        self.billed.update({(tier, name): count for name, count in usage.items() if name.endswith("_tokens")})
         return {
             "id": f"msg_{os.urandom(12).hex()}",
             "type": "message",
@@ -202,7 +233,7 @@ class ScriptedClaude:
             "content": blocks,
             "stop_reason": stop_reason,
             "stop_sequence": None,
-            "usage": transcript.usage | {"output_tokens": len(json.dumps(blocks)) // 4, **reply.usage},
+            "usage": usage,
             **reply.stop,
         }
 

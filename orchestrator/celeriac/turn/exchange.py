@@ -4,22 +4,25 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
+from celeriac.claude import batches
 from celeriac.claude import params as parameters
 from celeriac.claude.client import Claude
 from celeriac.claude.context import Context
 from celeriac.claude.facts import UNKNOWN, Facts
 from celeriac.claude.prices import Tariff
-from celeriac.claude.refusals import after_error
+from celeriac.claude.refusals import after_error, after_result
 from celeriac.claude.reply import Reply
 from celeriac.claude.request import Tries, build
-from celeriac.claude.steps import Retry, Step, Stop, after_reply
+from celeriac.claude.steps import HandIn, Retry, Step, Stop, after_reply
 from celeriac.store.run_store import RunStore
+from celeriac.store.schema import Batch
 from celeriac.store.spec import Spec
 from celeriac.store.turns import TurnClaim
 from celeriac.turn.plan import Planner
 from celeriac.turn.relay import Relay
 from celeriac.turn.setup import Setup
 from celeriac_workers.engine.schema import Member
+from celeriac_workers.tools.tool import digest
 
 
 class Exchange:
@@ -44,7 +47,7 @@ class Exchange:
     async def may_begin(self) -> bool:
         """If not, the turn now waits in Redis until the API will take its request."""
         self._endpoint = await self._claude.endpoint(self._claim.grant.tenant)
-        if not self._claim.grant.watched:
+        if not self._claim.grant.watched or self._claim.grant.config.economy:
             return True
         return await self._store.accounts.enter(self._claim, self._endpoint.account(self._model))
 
@@ -56,13 +59,25 @@ class Exchange:
         facts = await self._claude.facts(endpoint, model) | self._store.accounts.facts(
             self._claim, endpoint.address
         )
+        grant = self._claim.grant
+        if grant.sent_with:  # The request must come out as the one that was answered.
+            facts = msgspec.json.decode(grant.sent_with, type=Facts)
         request = self.request = build(params, spec.system, spec.tools, context, facts, tries)
+        result = msgspec.json.decode(grant.reply, type=batches.Result) if grant.reply else None
+        if grant.config.economy and not result:
+            problem = batches.why_not(endpoint, params)
+            return Stop("failed", f"{problem}.") if problem else HandIn()
+        if result and not result.message:
+            return after_result(result, request, tries)
         tariff = Tariff(model, setup.prices, endpoint.is_regional(model))
         try:
             async with self.relay.streaming(tariff, None if request.cut else planner):
-                await endpoint.stream(request, self.relay.feed, self._on_headers)
+                if result:
+                    self.relay.feed({"type": "message_start", "message": result.message})
+                else:
+                    await endpoint.stream(request, self.relay.feed, self._on_headers)
         except Exception as error:
-            if not self._answered:
+            if not (self._answered or result):
                 self._observe(None)
             return after_error(error, request, tries)
         # Only now is it sure that what was left out was the cause.
@@ -70,6 +85,20 @@ class Exchange:
         if shown != UNKNOWN:
             self._store.accounts.learn(self._claim, model, endpoint.address, shown)
         return after_reply(self.reply, request, tries)
+
+    async def hand_in(self) -> None:
+        """Requests share a batch if one worker can send them with one client and the same headers."""
+        grant, request = self._claim.grant, self.request
+        body = {name: value for name, value in request.body.items() if name != "stream"}
+        batch = Batch(
+            model=self._model, betas=",".join(request.betas), agent=self._claim.name, tenant=grant.tenant
+        )
+        shared = [self._endpoint.account(self._model), batch.betas, grant.config.queue]
+        group = digest(
+            [shared, self._claude.by_tenant and grant.tenant, "mcp_servers" in body and batch.agent]
+        )
+        facts = msgspec.json.encode(request.facts).decode()
+        await self._store.batches.add(self._claim, group, batch, facts, parameters.to_store(body).encode())
 
     def _on_headers(self, headers: Mapping[str, str]) -> None:
         self.reply.request_id = headers.get("request-id") or headers.get("x-amzn-requestid")

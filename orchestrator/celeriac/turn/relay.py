@@ -73,7 +73,8 @@ class Relay:
     def report(self) -> Report:
         self._serial += 1
         news = self._reply.take_news()
-        usage = self._tariff.tally(self._reply.usage, self._reply.model)
+        is_counted = self._claim.grant.reply  # A batch does that, as it delivers.
+        usage = {} if is_counted else self._tariff.tally(self._reply.usage, self._reply.model)
         return Report(self._serial, usage, news if self._early else [], self._reply.request_id)
 
     async def flush(self) -> None:

@@ -9,12 +9,12 @@ import msgspec
 from celery import chord, group
 from msgspec.structs import replace
 
-from celeriac.claude.client import Claude
+from celeriac.claude.client import Claude, NoClient
 from celeriac.claude.context import Memo, user_message
 from celeriac.claude.output import InvalidAnswer
-from celeriac.claude.refusals import NoClient, no_credentials
+from celeriac.claude.refusals import no_credentials
 from celeriac.claude.request import next_memo
-from celeriac.claude.steps import MOST_DISCARDS, Compact, Keep, Retry, Step, Stop, discard
+from celeriac.claude.steps import MOST_DISCARDS, Compact, HandIn, Keep, Retry, Step, Stop, discard
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import new_id
 from celeriac.store.turns import TurnClaim
@@ -47,6 +47,8 @@ async def take_turn(setup: Setup, claude: Claude, store: RunStore, claim: TurnCl
                 return await turn.commit(step.memo, [step.message])
             if isinstance(step, Keep):
                 return await turn.keep(step)
+            if isinstance(step, HandIn):
+                return await turn.hand_in()
         except asyncio.CancelledError:
             return Lost()
         except NoClient as error:
@@ -81,9 +83,14 @@ class _Turn(contextlib.ExitStack):
         if hooks:
             await load_context(self._store, self._claim)
             self._shown = TurnHook(self._claim, conversation)
-            if stop := await objection(hooks.before, self._shown):
+            if not self._claim.grant.reply and (stop := await objection(hooks.before, self._shown)):
                 return stop
         return await self.exchange.ask(spec, conversation, self._members.planner())
+
+    async def hand_in(self) -> Verdict:
+        self._conversation.store()
+        await self.exchange.hand_in()
+        return Settled("RETRY", "waiting: batch")
 
     async def keep(self, step: Keep) -> Verdict:
         reply = self.exchange.reply

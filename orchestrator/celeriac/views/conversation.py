@@ -10,7 +10,7 @@ from celeriac.store.run_store import RunStore
 from celeriac.store.schema import JobDoc, RunDoc
 from celeriac.views.timeline import Timeline, timeline
 
-TURNS_PER_PAGE = 20
+TURNS_PER_PAGE = _FAILED_SHOWN = 20
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Page:
     newest_calls: list[JobDoc] | None
     """If the page reaches the run's newest turn."""
     now: int
+    failed_items: list[RunDoc]
+    """The first few, of a map."""
 
 
 async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
@@ -77,7 +79,10 @@ async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     now = store.now
     unanswered = "\n\n".join(filter(None, unread)) if newest else ""
     why = await reasons.why_waiting(store, run, rounds[-1] if newest else None)
-    return Page(run, why, turns, unanswered, timeline(jobs, now), rounds[-1].calls if newest else None, now)
+    failed = await store.maps.failed_items(run_id, _FAILED_SHOWN) if run.items else []
+    return Page(
+        run, why, turns, unanswered, timeline(jobs, now), rounds[-1].calls if newest else None, now, failed
+    )
 
 
 async def streaming_text(store: RunStore, run_id: str) -> str:

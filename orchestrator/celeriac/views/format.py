@@ -3,10 +3,11 @@
 import json
 import re
 from collections import Counter
+from typing import NamedTuple, TextIO
 
 from pydantic_core import from_json
 
-from celeriac.store.records import Usage, moment
+from celeriac.store.records import RunInfo, Usage, moment
 from celeriac.store.schema import JobDoc
 
 # Control characters, and those that reorder the text around them.
@@ -16,6 +17,33 @@ _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def printable(text: str) -> str:
     """So that a terminal shows an escape sequence instead of obeying it."""
     return _HIDDEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+class Printable(NamedTuple):
+    """A terminal, as a file."""
+
+    terminal: TextIO
+
+    def write(self, text: str) -> None:
+        self.terminal.write(printable(text))
+
+
+def progress(done: int, failed: int, total: int, usd: float, seconds_left: int | None) -> str:
+    """Of a map."""
+    left = f", about {duration(seconds_left * 1000)} left" if seconds_left else ""
+    return f"{done:,} of {total:,} items done, {failed:,} failed, {dollars(usd)}{left}"
+
+
+def progress_of(run: RunInfo) -> str:
+    if not (items := run.items):
+        return ""
+    return progress(
+        items.done,
+        items.failed,
+        items.total,
+        run.usage.usd,
+        run.status.moves_by_itself and items.seconds_left,
+    )
 
 
 def duration(milliseconds: float) -> str:

@@ -37,6 +37,8 @@ class Grant(Struct, kw_only=True):
     trace_context: dict[str, str] | None = None
     input: bytes = b""
     context: bytes = b""
+    reply: bytes = b""
+    """What it has waited for: a batch's result, or a run's outcome."""
 
 
 @op("arrive.check")

@@ -18,7 +18,8 @@ class Kind(enum.StrEnum):
     """A chord's body."""
     NOTICE = "notice"
     START = "start"
-    """These two stand alone."""
+    BATCH = "batch"
+    """These stand alone."""
 
 
 class Limit(Struct, omit_defaults=True, frozen=True):
@@ -87,7 +88,7 @@ class Job(Member, omit_defaults=True, kw_only=True):
     timer, paused
     queued   its message is on the way
     running  claimed
-    waiting  its outcome comes later; why = approval, lost, sleep, deferred, agent
+    waiting  its outcome comes later; why = approval, lost, sleep, deferred, agent, batch, run
     done     it has its one outcome
     """
     why: str | None = None

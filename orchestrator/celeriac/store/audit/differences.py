@@ -12,7 +12,7 @@ from celeriac.store import keys
 from celeriac.store.audit.stored import Doc, Stored
 from celeriac.store.figures import label_of, round_figures
 from celeriac.store.listing import NEEDS_PERSON
-from celeriac.store.records import Status
+from celeriac.store.records import Items, Status
 from celeriac.store.schema import JobDoc, RoundDoc, RunDoc
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine.keys import Key
@@ -32,7 +32,7 @@ _OF_JOBS = (
     keys.reserved,
     keys.promised,
 )
-_OF_RUNS = (keys.index, keys.ids, keys.ended, keys.live, keys.spec_users)
+_OF_RUNS = (keys.index, keys.ids, keys.ended, keys.live, keys.spec_users, keys.open_items, keys.failed_items)
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,9 @@ def _run_entries(run: RunDoc) -> Iterator[_Entry]:
         yield _Entry(keys.ended, None, run.id, run.updated)
     if run.root and not run.status.has_ended:
         yield _Entry(keys.live, run.root, run.id, 0)
+    if run.item is not None and run.status != Status.DONE:
+        key = keys.failed_items if run.status.has_ended else keys.open_items
+        yield _Entry(key, run.parent, run.id, run.item, exact=True)
 
 
 def _expected(stored: Stored) -> Iterator[tuple[_Entry, list[Cell]]]:
@@ -274,6 +277,10 @@ def _job(stored: Stored, found: Doc[RoundDoc], job: Doc[JobDoc]) -> Iterator[Dif
     elif label != doc.counted:
         text = f"call {doc.id} is counted as {doc.counted}, and should be as {label}"
         yield Difference(text, [job.cell, *child], (_changed(job.cell, counted=label),))
+    if doc.batch and (batch := stored.cell(engine_keys.round, doc.batch, "round")).value is None:
+        writes = (_changed(job.cell, state="idle", why=None, batch=None), *start_over[0])
+        text = f"turn {doc.id} waits for a batch that is gone"
+        yield Difference(text, [job.cell, found.cell, batch], writes, start_over[1])
     if doc.state == "running":
         claim = stored.cell(engine_keys.claims, (doc.token or "").partition(":")[0], doc.token or "")
         if claim.value is None:
@@ -309,7 +316,9 @@ def _run(stored: Stored, run: Doc[RunDoc]) -> Iterator[Difference]:
             f"run {doc.id} has lost its tools and system prompt",
             [*seen, Cell(keys.specs.name, None, doc.config.spec)],
         )
-    if doc.status.has_ended:
+    if doc.items:
+        yield from _map(stored, run, doc.items)
+    if doc.status.has_ended or doc.items:
         return
     found, body = stored.rounds.get(doc.round), stored.jobs[doc.round].get("body")
     seen += [stored.cell(engine_keys.round, doc.round, field) for field in ("round", "body")]
@@ -323,6 +332,19 @@ def _run(stored: Stored, run: Doc[RunDoc]) -> Iterator[Difference]:
         yield from _status(doc, found, body.doc, [*seen, timer])
 
 
+def _map(stored: Stored, run: Doc[RunDoc], items: Items) -> Iterator[Difference]:
+    doc = run.doc
+    counts = Counter(child.doc.counted for child in stored.runs.values() if child.doc.parent == doc.id)
+    # An item that changes also changes its map.
+    if counts != items.counts:
+        mended = msgspec.to_builtins(replace(items, counts=dict(counts)))
+        text = f"map {doc.id} counts {items.counts}, and should count {dict(counts)}"
+        yield Difference(text, [run.cell], (_changed(run.cell, items=mended),), f"maps|{doc.id}")
+    is_idle = items.started == items.done + items.failed and (items.complete or items.started < items.total)
+    if is_idle and doc.status.moves_by_itself and stored.timer("status", doc.id).value is None:
+        yield from _needs_timer(stored, f"map {doc.id} has no item under way", run.cell, "maps", doc.id)
+
+
 def _status(run: RunDoc, found: Doc[RoundDoc], body: JobDoc, seen: list[Cell]) -> Iterator[Difference]:
     counts, still_open = found.doc.counts, found.doc.open
     if run.cancelling:
@@ -331,7 +353,8 @@ def _status(run: RunDoc, found: Doc[RoundDoc], body: JobDoc, seen: list[Cell]) -
         return
     dormant = sum(count for label, count in counts.items() if label not in _BUSY)
     paused = bool(run.paused or "agent_paused" in counts)
-    status = Status.PAUSED if paused else Status.WAITING if 0 < still_open == dormant else Status.RUNNING
+    waits = 0 < still_open == dormant or body.batch
+    status = Status.PAUSED if paused else Status.WAITING if waits else Status.RUNNING
     asks = paused or any(label in counts for label in _ASKING)
     if (run.status, run.asks) != (status, asks):
         text = f"run {run.id} is {run.status}{'*' * run.asks}, and should be {status}{'*' * asks}"
@@ -378,10 +401,10 @@ def _orphans(stored: Stored) -> Iterator[Difference]:
             seen = [Cell(key.name, subject, None, ANY), owner]
             yield Difference(f"{key(subject)} belongs to nothing", seen, (Cell(key.name, subject),))
 
-    for key in (keys.run, keys.log, keys.inbox, keys.events, keys.rounds, keys.children):
+    for key in (keys.run, keys.log, keys.inbox, keys.events, keys.rounds, keys.children, keys.prompts):
         for run_id in stored.subjects(key):
             yield from orphan(key, run_id, stored.cell(keys.run, run_id, "run"))
-    for key in (engine_keys.round, engine_keys.data):
+    for key in (engine_keys.round, engine_keys.data, keys.requests, keys.batched):
         for round_id in stored.subjects(key):
             yield from orphan(key, round_id, stored.cell(engine_keys.round, round_id, "round"))
     for found in stored.rounds.values():

@@ -115,6 +115,7 @@ function budget.spend(run, job, usage, before)
   job.usage = budget.add(job.usage or {}, usage, before)
   for payer in runs.upwards(run) do
     budget.add(payer.usage, usage, before)
+    if payer.items and not payer.dearest then chores.add('maps', payer.id) end
     payer.dearest = budget.dearer(payer.dearest, usage)
   end
   for name, amount in pairs(budget.add({}, usage, before)) do

@@ -2,6 +2,7 @@
 -- (see status.lua). So once a run shows as cancelled, all below it has stopped.
 
 local jobs = require('jobs')
+local maps = require('maps')
 local rounds = require('rounds')
 local runs = require('runs')
 local status = require('status')
@@ -13,6 +14,7 @@ function cancel.run(run, reason)
   if runs.has_ended(run) then return end
   run.cancelling, run.reopens = run.cancelling or reason, nil
   status.touch(run)
+  if run.items then return maps.steer(run) end
   local round = runs.round(run)
   if not round then return end
   round.winds_down = nil

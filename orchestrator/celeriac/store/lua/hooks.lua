@@ -1,5 +1,6 @@
 -- What the engine asks of runs. See the engine's jobs.lua.
 
+local batches = require('batches')
 local budget = require('budget')
 local cancel = require('cancel')
 local chores = require('chores')
@@ -14,7 +15,9 @@ local prune = require('prune')
 local quarantine = require('quarantine')
 local runs = require('runs')
 local status = require('status')
+local tasks = require('tasks')
 local turn = require('turn')
+local values = require('values')
 
 local hooks = ...
 local now = clock.now
@@ -25,6 +28,7 @@ local COUNTED = {approval = true, lost = true, deferred = true, sleep = true, or
 local TURN_FAILURES, PASSES = 2, 8
 
 function hooks.admit(job)
+  if job.kind == 'batch' then return batches.admit(job) end
   local run = runs.of(job)
   if not run then return jobs.round(job).disposable or jobs.move(job, 'idle') end
   quarantine.check(run)
@@ -44,6 +48,8 @@ function hooks.limits_above(job)
 end
 
 function hooks.brief(job, grant, blobs)
+  if job.replied then blobs.reply = values.get(job, 'reply') end
+  if job.kind == 'batch' then grant.batch, grant.now = jobs.round(job).batch, now end
   local run = runs.of(job)
   if not run then return end
   grant.trace_context, grant.agent = run.trace_context, run.agent
@@ -106,9 +112,13 @@ end
 
 function hooks.moved(job, was)
   local run, round = runs.of(job), jobs.round(job)
-  if not run then return end
+  if not run then
+    if job.kind == 'batch' and job.state == 'done' then batches.forget(round) end
+    if job.kind == 'start' and job.state == 'done' then tasks.ended(job) end
+    return
+  end
   status.touch(run)
-  if job.reserved and (was == 'running' or job.state == 'idle') then budget.release(run, job) end
+  if job.reserved and (turn.has_returned(job, was) or job.state == 'idle') then budget.release(run, job) end
   if job.state == 'running' then metrics.observe('wait_seconds', job.queue, now - job.sent) end
   if job.kind == 'turn' then turn.moved(run, job, was) else call_moved(run, round, job, was) end
   note_progress(run, round, job, was)

@@ -6,6 +6,7 @@ local clock = require('clock')
 local db = require('db')
 local indexes = require('indexes')
 local keys = require('keys')
+local maps = require('maps')
 local prune = require('prune')
 local quarantine = require('quarantine')
 local rounds = require('rounds')
@@ -60,7 +61,8 @@ end
 imports.add_child = step(function(args, root)
   local taken = runs.get(args.id)
   if taken then return taken.root ~= root.id and db.refuse('exists', args.id) or nil end
-  put_run(args.id, args)
+  local child = put_run(args.id, args)
+  if child.item then maps.enlist(root, child) end
   keys.children(args.run.parent):push(args.id)
 end)
 

@@ -59,7 +59,7 @@ function interrupt.run(run)
   if not round then return end
   if round.open > 0 then return wind_down(run, round, round.winds_down or 'to_read') end
   -- While Claude's turn is open on the server, the API takes no message.
-  if rounds.body(round).state == 'running' and not round.memo.hold_inbox then
+  if runs.is_in_turn(round) and not round.memo.hold_inbox then
     end_reply(run, round, rounds.body(round))
   end
 end

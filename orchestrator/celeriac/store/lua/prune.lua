@@ -47,6 +47,9 @@ local function remove_run(id)
     prune.leave_spec(run)
   end
   for _, name in ipairs({'run', 'log', 'inbox', 'events'}) do keys[name](id):delete() end
+  for _, name in ipairs(run and run.items and {'prompts', 'open_items', 'failed_items'} or {}) do
+    keys[name](id):delete()
+  end
   return true
 end
 

@@ -8,6 +8,7 @@ local chores = require('chores')
 local db = require('db')
 local jobs = require('jobs')
 local limits = require('limits')
+local maps = require('maps')
 local quarantine = require('quarantine')
 local rounds = require('rounds')
 local runs = require('runs')
@@ -17,11 +18,13 @@ local subagents = require('subagents')
 local resume = ...
 resume.stage = 1
 
-local function resume_run(run)
+function resume.run(run)
   local round = runs.round(run)
   run.paused, run.quarantined = nil, nil
   quarantine.vouch(run)
-  if round then
+  if run.items then
+    maps.steer(run)
+  elseif round then
     round.memo.pauses, round.memo.corrections, round.resumed = nil, nil, 0
     chores.add('resume', run.id)
     accounts.lift(rounds.body(round))
@@ -32,14 +35,14 @@ end
 resume.request = runs.request(function(run, args)
   if run.cancelling then return db.refuse('ended', 'cancelled') end
   if run.status == 'done' or run.status == 'cancelled' then return db.refuse('ended', run.status) end
-  return budget.change(run, args.budget) or resume_run(run)
+  return budget.change(run, args.budget) or resume.run(run)
 end)
 
 local function resume_call(run, job)
   if run.paused then return end
   if job.why == 'paused' then return jobs.release(job) end
   local child = job.why == 'agent' and runs.get(job.child)
-  if child and (child.status == 'paused' or child.paused) then resume_run(child) end
+  if child and (child.status == 'paused' or child.paused) then resume.run(child) end
 end
 
 -- An export holds no claims, limits or timers, so open calls start over from what it does hold.
@@ -61,7 +64,7 @@ function resume.attend(id)
   if round.revived then
     local walked = rounds.walk(round, 'revived', function(job) revive_call(run, job) end)
     if not walked then return chores.add('resume', id) end
-    if run.cancelling then cancel.run(run) elseif not run.paused then rounds.arm(round) end
+    if run.cancelling then cancel.run(run) elseif not run.paused then status.reopen(run) end
     status.touch(run)
   end
   if not rounds.walk(round, 'resumed', function(job) resume_call(run, job) end) then chores.add('resume', id) end

@@ -37,6 +37,16 @@ function runs.has_ended(run)
   return ENDED[run.status]
 end
 
+function runs.has_no_model(run)
+  return run.items
+end
+
+-- A request is out, and its reply is not stored yet.
+function runs.is_in_turn(round)
+  local body = rounds.body(round)
+  return body.state == 'running' or body.batch or body.replied
+end
+
 -- The run, and then each run above it.
 function runs.upwards(run)
   return function(_, last)

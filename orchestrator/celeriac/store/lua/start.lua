@@ -37,7 +37,7 @@ function start.create(id, args, lineage)
   lineage.priority, lineage.share = run.config.priority, run.config.share
   local round = rounds.create(args.round, lineage, runs.next_turn(run))
   runs.advance(run, round, {context_at = 0})
-  rounds.arm(round)
+  if run.feed then run.feed.since = clock.now else rounds.arm(round) end
   return run, rounds.body(round)
 end
 
@@ -46,7 +46,8 @@ function start.run(args)
   local taken = runs.get(args.id)
   if taken and not runs.visible(args.id) then return db.refuse('busy') end
   if taken then
-    return {agent = taken.agent, tenant = taken.tenant}, {context = keys.run(taken.root or taken.id):get('context')}
+    return {agent = taken.agent, tenant = taken.tenant, is_map = taken.items and true},
+      {context = keys.run(taken.root or taken.id):get('context')}
   end
   start.create(args.id, args, {root = args.root_task, parent = args.parent_task})
   metrics.count('runs', 'started', args.run.agent, 1)
@@ -54,6 +55,7 @@ function start.run(args)
 end
 
 start.send = runs.request(function(run, args)
+  if runs.has_no_model(run) then return db.refuse('no_model') end
   -- Unread messages go to Claude as one, so together they must fit the limits of a prompt.
   local unread = (keys.inbox(run.id):length() > 0 and run.unread or 0) + args.share
   if unread > 1 then return db.refuse('full') end
@@ -72,7 +74,8 @@ end)
 -- Earlier thinking is bound to the old prompt and tools, so it is left out from here on.
 start.upgrade = runs.request(function(run, args)
   local round = runs.round(run)
-  if not round or rounds.body(round).state == 'running' or round.memo.hold_inbox then return db.refuse('busy') end
+  if runs.has_no_model(run) then return db.refuse('no_model') end
+  if not round or runs.is_in_turn(round) or round.memo.hold_inbox then return db.refuse('busy') end
   if run.config.spec == args.digest then return end
   prune.leave_spec(run)
   run.config.spec, run.config.unsafe = args.digest, run.config.unsafe or args.unsafe or nil

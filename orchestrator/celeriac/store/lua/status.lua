@@ -6,12 +6,14 @@ local db = require('db')
 local events = require('events')
 local indexes = require('indexes')
 local keys = require('keys')
+local maps = require('maps')
 local metrics = require('metrics')
 local notify = require('notify')
 local quarantine = require('quarantine')
 local rounds = require('rounds')
 local runs = require('runs')
 local subagents = require('subagents')
+local tasks = require('tasks')
 
 local status = ...
 status.stage = 4
@@ -23,6 +25,7 @@ local DORMANT = {
   {'deferred', 'the outcome of a deferred call'}, {'sleep', 'the end of a sleep'},
   {'agent_asks', 'a person, in a sub-agent'}, {'agent_waits', 'a sub-agent that waits'}, {'order'},
 }
+local IN_A_BATCH = 'It waits for its reply from a Message Batch, which can take up to a day.'
 local DAMAGED = 'Part of its data is missing from Redis, so it cannot go on. Prune it, or import an export of it.'
 
 function status.touch(run)
@@ -30,7 +33,7 @@ function status.touch(run)
   touched[run] = true
 end
 
--- Count a call under a label, or under none.
+-- Count a call of a round under a label, or under none. A map counts its items in the same way.
 function status.count(job, round, label)
   if job.counted == label then return end
   local counts = round.counts or {}
@@ -53,7 +56,8 @@ function status.set(run, new, reason, asks)
   if was ~= new or explains then events.emit(run, {type = 'status', status = new, reason = reason}) end
   if was ~= new then db.publish('status:' .. run.id, new) end
   if was ~= new and runs.has_ended(run) and not run.parent then metrics.count('runs', new, run.agent, 1) end
-  if run.parent then subagents.report(run) end
+  if run.task and runs.has_ended(run) then tasks.finish(run) end
+  if run.item then maps.report(run) elseif run.parent then subagents.report(run) end
 end
 
 function status.pause(run, reason)
@@ -73,11 +77,11 @@ function status.reopen(run)
     status.set(run, 'running')
   end
   local round = runs.round(run)
-  if round then rounds.arm(round) end
+  if round and not run.items then rounds.arm(round) end
   status.touch(run)
 end
 
-local function finish_cancel(run)
+function status.finish_cancel(run)
   local reopens = run.reopens
   run.reopens = nil
   status.finish(run, 'cancelled', run.cancelling)
@@ -89,12 +93,14 @@ function status.attend(id)
   if not run then return end
   touched[run] = nil
   if runs.has_ended(run) then return end
+  if run.items then return maps.set_status(run) end
   local round = runs.round(run)
-  if run.cancelling then return (not round or round.open == 0) and finish_cancel(run) end
+  if run.cancelling then return (not round or round.open == 0) and status.finish_cancel(run) end
   if not round then return status.finish(run, 'failed', DAMAGED) end
   local counts = round.counts or {}
   local pause = run.paused or (counts.agent_paused and (round.stall or 'A sub-agent is paused.'))
   if pause then return status.set(run, 'paused', pause, true) end
+  if run.config.economy and rounds.body(round).batch then return status.set(run, 'waiting', IN_A_BATCH) end
   local asks = counts.approval or counts.lost or counts.deferred or counts.agent_asks or counts.agent_runs_and_asks
   local dormant, awaited = 0, {}
   for _, kind in ipairs(DORMANT) do

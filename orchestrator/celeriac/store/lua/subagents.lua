@@ -41,6 +41,7 @@ function subagents.start(args)
   run.parent, run.call, run.root, run.depth = parent.id, job.id, parent.root or parent.id, (parent.depth or 0) + 1
   run.tenant, run.labels, run.tags = parent.tenant, parent.labels, parent.tags
   run.config.priority, run.config.share = parent.config.priority, parent.config.share
+  run.config.economy = run.config.economy or parent.config.economy
   keys.children(parent.id):push(id)
   budget.hand_over(start.create(id, args, {root = jobs.round(job).root, parent = job.task}))
 end
@@ -54,20 +55,21 @@ local function give_outcome(job, run)
   jobs.finish(job, 'cancelled', text .. ' The calls that it had made by then have taken effect.')
 end
 
+-- What a live sub-agent means for the run above it. Nothing, if it simply runs.
+function subagents.label(run)
+  if run.status == 'paused' then return 'agent_paused' end
+  if run.status == 'waiting' then return run.asks and 'agent_asks' or 'agent_waits' end
+  return run.asks and 'agent_runs_and_asks' or nil
+end
+
 -- Pass a sub-agent's status on to its call.
 function subagents.report(run)
   local job = subagents.caller(run)
   if not job then return end
   if runs.has_ended(run) then return give_outcome(job, run) end
-  local round, label = jobs.round(job), nil
-  if run.status == 'paused' then
-    label, round.stall = 'agent_paused', 'Sub-agent ' .. run.id .. ' is paused: ' .. run.reason
-  elseif run.status == 'waiting' then
-    label = run.asks and 'agent_asks' or 'agent_waits'
-  elseif run.asks then
-    label = 'agent_runs_and_asks'
-  end
-  status.count(job, round, label)
+  local round = jobs.round(job)
+  if run.status == 'paused' then round.stall = 'Sub-agent ' .. run.id .. ' is paused: ' .. run.reason end
+  status.count(job, round, subagents.label(run))
   local parent = runs.of(job)
   if parent then status.touch(parent) end
 end

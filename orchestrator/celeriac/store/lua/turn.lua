@@ -2,6 +2,7 @@
 -- claim, so a worker that was replaced changes nothing.
 
 local accounts = require('accounts')
+local batches = require('batches')
 local budget = require('budget')
 local cancel = require('cancel')
 local claims = require('claims')
@@ -23,11 +24,12 @@ local turn = ...
 local SMALL_CONTEXT, SMALL_ROUND, SMALL_OUTCOMES = 2000000, 1000, 128000
 
 local function is_first_of_sub_agent(run)
-  return run.parent and run.turn == 0
+  return run.parent and run.turn == 0 and not run.config.economy
 end
 
 function turn.admit(run, job)
   if jobs.round(job).winds_down == 'to_stop' then return cancel.run(run, interrupt.CAUSE) end
+  if job.replied then return true end  -- It is paid for.
   if run.paused then return jobs.move(job, 'idle') end
   if is_first_of_sub_agent(run) and not warming.admit(run, job) then return end
   return tenants.has_room(run, job) and budget.reserve(run, job) and tenants.reserve(run, job)
@@ -40,7 +42,8 @@ function turn.brief(run, job, grant, blobs)
   grant.created, grant.log_length = run.created, keys.log(run.id):length()
   accounts.brief(run, grant)
   if (memo.context_bytes or 0) <= SMALL_CONTEXT then blobs.log = keys.log(run.id):range(memo.context_at) end
-  if not memo.hold_inbox then blobs.inbox = keys.inbox(run.id):range(0) end
+  if job.replied then grant.sent_with = job.facts end
+  if not (memo.hold_inbox or job.replied) then blobs.inbox = keys.inbox(run.id):range(0) end
   if not round.ungathered then return end
   grant.calls, blobs.plan = round.size, keys.data(round.id):get('plan')
   if round.size <= SMALL_ROUND and round.bytes <= SMALL_OUTCOMES then
@@ -49,9 +52,19 @@ function turn.brief(run, job, grant, blobs)
   end
 end
 
+-- The job has no request out any more, so what it had reserved is free.
+function turn.has_returned(job, was)
+  return (was == 'running' or was == 'waiting') and job.why ~= 'batch'
+end
+
 -- However an attempt ends without storing its reply, its text is withdrawn.
 function turn.moved(run, job, was)
-  if was == 'running' and job.promised then tenants.release(job) end
+  if job.promised and turn.has_returned(job, was) then tenants.release(job) end
+  if job.batch and job.why ~= 'batch' then batches.drop(job) end
+  if job.replied and (job.state == 'idle' or job.state == 'done' or (was == 'running' and job.why == 'timer')) then
+    values.set(job, 'reply', '')
+    job.replied, job.facts = nil, nil
+  end
   if was == 'running' and job.paid then accounts.settle(job) end
   if job.serial and job.state ~= 'done' then events.emit(run, {type = 'discarded'}) end
   job.serial, job.reported, job.events_from = nil, nil, nil

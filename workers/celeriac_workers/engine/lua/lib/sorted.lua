@@ -35,6 +35,10 @@ function Sorted:remove(member)
   change(self, member, false)
 end
 
+function Sorted:delete()
+  self.deleted, self.changes, self.size = true, {}, 0
+end
+
 function Sorted:count()
   if not self.size then
     self.size, self.read = redis.call('ZCARD', self.name), true

@@ -82,5 +82,5 @@ end
 
 function claim.revoke(args)
   local job = jobs.get(args.job)
-  if job and job.index then jobs.cancel(job, 'The call was revoked.') end
+  if job and job.index and job.kind ~= 'batch' then jobs.cancel(job, 'The call was revoked.') end
 end

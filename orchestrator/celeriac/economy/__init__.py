@@ -1,0 +1,1 @@
+"""Turns at half price, through the Message Batches API."""

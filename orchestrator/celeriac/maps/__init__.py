@@ -1,0 +1,1 @@
+"""One agent over many items: `agent.map`, and the files of `celeriac map`."""

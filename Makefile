@@ -18,7 +18,7 @@ OLDEST_PYTHON ?= 3.11
 CORE = loop chord accepted attached task_tools limits crashes redis rented long_lived definitions workers
 test-oldest: $(VENV)/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
-	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e ".[django,otel]" --group oldest
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e ".[django,otel,code,history]" --group oldest
 	$(OLDEST)/bin/pytest -q -n 5 --dist worksteal $(CORE:%=tests/test_%.py) -k "not (thousand and threads)" $(ARGS)
 
 lint: $(VENV)/has-dev
@@ -41,5 +41,5 @@ $(VENV)/has-local: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[local,mcp,otel,django]" --group $*
+	$(BIN)/python -m pip install --quiet -e ".[local,mcp,otel,django,code,history]" --group $*
 	@touch $@

@@ -8,7 +8,7 @@ from pathlib import Path
 from celery.schedules import crontab
 from pydantic import BaseModel
 
-from celeriac import Budget, Celeriac, ToolError
+from celeriac import Budget, Celeriac, ToolError, run_code
 
 TREE = Path(os.environ.get("AUDIT_TREE") or sysconfig.get_path("stdlib")).resolve()
 app = Celeriac("audit")
@@ -48,11 +48,10 @@ def check_file(path: str) -> list[str]:
 
 auditor = app.agent(
     "auditor",
-    tools=[list_files, check_file],
-    system="List the files, check all of them with one `each` invocation, and report the five worst.",
+    tools=[list_files, check_file, run_code],
+    system="Check every file in one program, and report the five with the most problems.",
     output=Report,
     budget=Budget(usd=5),
-    results_bytes=400_000,
 )
 
 app.celery.add_periodic_task(crontab(hour=2, minute=0), auditor.s("Audit the tree."), name="nightly")

@@ -80,18 +80,18 @@ with transaction.atomic():
 
 
 def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
-    def report(transcript):
-        [items] = transcript.outputs
-        worst = sorted(items, key=lambda item: -len(item.get("output", ())))[:5]
-        return json.dumps(
-            {
-                "files_checked": len(items),
-                "worst": [{"path": i["value"], "problem": i["output"][0]} for i in worst],
-            }
-        )
-
-    sweep = {"name": "check_file", "each": {"argument": "path", "from": "list_files", "pointer": "/files"}}
-    own.scripts["Audit the tree."] = [call("list_files"), batch(sweep), report]
+    sweep = """
+import asyncio
+files = (await list_files())["files"]
+async def check(path):
+    try:
+        return path, await check_file(path=path)
+    except RuntimeError as error:
+        return path, [str(error)]
+worst = sorted(await asyncio.gather(*map(check, files)), key=lambda found: -len(found[1]))[:5]
+{"files_checked": len(files), "worst": [{"path": path, "problem": found[0]} for path, found in worst]}
+"""
+    own.scripts["Audit the tree."] = [call("run_code", code=sweep), lambda t: json.dumps(t.results[0])]
     serve(own, "audit", "audit:app")
     own.worker("-X", "cpu")
     cpu = own.worker("-Q", "cpu", "-P", "prefork", "-c", "2")
@@ -102,9 +102,9 @@ def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
         "-c",
         f"from datetime import timedelta; from audit import app; {overdue}; app.celery.start(['beat'])",
     )
-    [run] = until(own.app.runs)
+    run = until(own.app.runs)[-1]
     answer = run.result(170)
-    calls = run.calls()
+    calls = run.children()[0].calls()
     assert answer["files_checked"] == len(calls[0].output["files"]) > 500 and len(answer["worst"]) == 5
     assert {made.worker for made in calls[1:]} == {cpu.name} and run.info().budget["usd"] == 5
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from celeriac.errors import RunStopped as RunStopped
     from celeriac.maps.map import Answer as Answer
     from celeriac.maps.map import Map as Map
+    from celeriac.programs.tool import run_code as run_code
     from celeriac.runs.run import Run as Run
     from celeriac.store.budgets import Budget as Budget
     from celeriac.store.records import Call as Call
@@ -42,6 +43,7 @@ else:
         "celeriac.claude.prices": "Price",
         "celeriac.errors": "CeleriacError ConfigError Conflict DefinitionError InvalidInput NotFound "
         "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused RunStopped",
+        "celeriac.programs.tool": "run_code",
         "celeriac.maps.map": "Answer Map",
         "celeriac.store.budgets": "Budget",
         "celeriac.store.records": "Call Status Usage",

@@ -20,6 +20,8 @@ from celeriac.errors import InvalidInput
 from celeriac.maps import submission
 from celeriac.maps.map import Map
 from celeriac.options import RunOptions
+from celeriac.programs import signatures
+from celeriac.programs.tool import RunCode
 from celeriac.runs.run import Home as RunsHome
 from celeriac.runs.run import Run
 from celeriac.settings import Settings, ToolName
@@ -406,6 +408,10 @@ class Agent(Generic[Output]):
             if entry.get("name") in [t.name for t in tools if t.options.type]
         }
         offered = [entry for entry in theirs if entry.get("name") not in extra]
+        library = None
+        if runner := next((tool for tool in tools if isinstance(tool, RunCode)), None):
+            library, shown = signatures.library(tools)
+            extra[runner.name] = {"description": f"{runner.options.description}\n\n{shown}"}
         offered += [tool.definition | extra.get(tool.name, {}) for tool in tools]
         offered = offer(self.name, [*offered, batch.DEFINITION], definition.setup.params)
         rules = {tool.name: tool.rules() for tool in tools}
@@ -419,6 +425,7 @@ class Agent(Generic[Output]):
             tools=offered,
             rules=rules,
             shown={tool.name: showable(tool.parameters.schema) for tool in tools},
+            library=library,
             slow=waits or bool(below),
             unsafe=not all(rule.member.safe for rule in rules.values()) or any(spec.unsafe for spec in below),
         )

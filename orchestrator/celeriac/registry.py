@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,11 +23,14 @@ from celeriac.claude.prices import Price
 from celeriac.claude.tools import check as check_tools
 from celeriac.economy import batch_job
 from celeriac.errors import DefinitionError, InvalidInput, NotFound
+from celeriac.programs.stage import take_stage
+from celeriac.programs.tool import make_run_code, run_code
 from celeriac.runs.run import Run
 from celeriac.settings import Settings, ToolName
 from celeriac.store import batches
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import RunDoc
+from celeriac.store.turns import TurnClaim
 from celeriac.turn.plan import BATCH_TOOL
 from celeriac.turn.setup import Setup, withdrawn
 from celeriac.turn.turn import take_turn
@@ -114,6 +117,8 @@ class Registry:
             tool = make_delegate(origin, {"name": origin.name, "description": about} | options)
         elif origin is sleep:
             tool = make_sleep(options)
+        elif origin is run_code:
+            tool = make_run_code(lambda: self.store().patient, options)
         elif is_task(origin):
             tool = TaskTool(origin, self._attached_celery, options)
         elif hasattr(origin, "to_dict") and hasattr(origin, "call"):
@@ -259,12 +264,8 @@ class Registry:
 
     def find_handler(self, kind: Kind, name: str) -> Handler | None:
         if kind is Kind.TURN:
-            if name not in self.agents:
-                return None
-            turn = partial(
-                take_turn, self.agents[name].definition.setup, self.claude.get(), self.store().patient
-            )
-            return Handler(turn, Place.ENGINE_LOOP)
+            setup = self._setup_of(name)
+            return Handler(partial(self._take_turn, setup), Place.ENGINE_LOOP) if setup else None
         if name == batches.JOB:
             needs = (self.claude.get(), self.store().patient, self._prices, self._setup_of)
             return Handler(partial(batch_job.attend, *needs), Place.ENGINE_LOOP)
@@ -285,6 +286,11 @@ class Registry:
             return Handler(partial(self._call, tool), Place.THREAD)
         place = Place.ENGINE_LOOP if tool.options.queue is Queue.TURNS else Place.GUEST_LOOP
         return Handler(partial(self._call_async, tool), place)
+
+    def _take_turn(self, setup: Setup, claim: TurnClaim) -> Awaitable[Verdict]:
+        if claim.grant.config.program:
+            return take_stage(setup, self.store().patient, claim)
+        return take_turn(setup, self.claude.get(), self.store().patient, claim)
 
     def queues(self) -> set[str]:
         """Those that its jobs go to."""

@@ -13,7 +13,7 @@ from typing import Literal
 import celery
 import pydantic
 
-from celeriac import Budget, Celeriac, Context, ToolError, sleep
+from celeriac import Budget, Celeriac, Context, ToolError, run_code, sleep
 from support import values
 
 
@@ -48,6 +48,15 @@ class Report(pydantic.BaseModel):
     @classmethod
     def look_up(cls, title):
         return {"A": "A"}[title]
+
+
+class Order(pydantic.BaseModel):
+    id: int
+    late: bool
+
+
+def orders(customer: int) -> list[Order]:
+    return [Order(id=customer * 10 + n, late=n == 0) for n in range(3)]
 
 
 class Credentials(pydantic.BaseModel):
@@ -212,6 +221,7 @@ def make(name="shop", url=None, **options):
         noisy=app.agent("noisy", tools=["gated"], notify=notice.s()),
         coder=app.agent("coder", tools=[echo, *server_tools], max_tokens=1000, metadata={"user_id": "u1"}),
         nested=nested,
+        programmer=app.agent("programmer", tools=[run_code, *tools, "helper", orders]),
     )
 
 

@@ -22,23 +22,23 @@ class OutputType:
         self._agent = agent
         try:
             self._adapter = pydantic.TypeAdapter(kind)
-            self._schema = self._adapter.json_schema()
+            self.schema = self._adapter.json_schema()
         except pydantic.PydanticUserError as error:
             raise DefinitionError(
                 f"Agent '{agent}': output={kind!r} has no JSON schema. Use a pydantic model."
             ) from error
-        if problem := unenforceable(self._schema):
+        if problem := unenforceable(self.schema):
             raise DefinitionError(
                 f"Agent '{agent}': the API cannot produce output={kind!r}, which {problem}."
             )
         # The API wants an object at the root.
-        self._wrapped = self._schema.get("type") != "object"
+        self._wrapped = self.schema.get("type") != "object"
 
     @cached_property
     def format(self) -> dict[str, Any]:
         from anthropic import transform_schema
 
-        schema = dict(self._schema)
+        schema = dict(self.schema)
         if self._wrapped:
             definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
             schema = {"type": "object", "properties": {"value": schema}, "required": ["value"], **definitions}

@@ -10,7 +10,17 @@ from rich.text import Text
 from celeriac.store.records import moment
 from celeriac.store.schema import JobDoc
 from celeriac.views.conversation import Page
-from celeriac.views.format import duration, most_telling, outcome, printable, progress_of, spent, took, when
+from celeriac.views.format import (
+    duration,
+    most_telling,
+    outcome,
+    printable,
+    progress_of,
+    spent,
+    tally,
+    took,
+    when,
+)
 from celeriac.views.timeline import Timeline
 from celeriac_workers.text import shorten
 
@@ -50,16 +60,27 @@ def print_run(page: Page) -> None:
     say(f"Started {when(run.created)}; {progress_of(run) or f'{run.turn} turns'}; {spent(run.usage)}")
     for reason in page.why:
         say(reason, "yellow")
+    _print_turns(page)
+    _print_timeline(page.timeline)
+
+
+def _print_turns(page: Page) -> None:
+    run = page.run
+    if page.code:
+        say(f"\n{page.code}")
     if page.failed_items:
         print_table(["Item", "Run", "Reason"], ([one.item, one.id, one.reason] for one in page.failed_items))
     for turn in page.turns:
         if turn.asked:
             say(f"\n> {turn.asked}", "bold")
         about = filter(None, [spent(turn.job.usage) if turn.job.usage else None, turn.job.request_id])
-        say(f"\nTurn {turn.number}: {'; '.join(about)}", "dim")
+        say(f"\n{turn.title}: {'; '.join(about) or tally(turn.calls) or 'no calls'}", "dim")
         if turn.said:
             say(turn.said)
         _print_calls(turn.calls)
+        for program in filter(None, (page.programs.get(call.id) for call in turn.calls)):
+            say(f"\nProgram {program.run.id}  {program.run.status}  {'; '.join(program.why)}", "bold")
+            _print_turns(program)
     if page.unanswered:
         say(f"\n> {page.unanswered}", "bold")
     if len(page.turns) < run.turn:
@@ -67,7 +88,6 @@ def print_run(page: Page) -> None:
             f"\nTurns {page.turns[0].number} to {page.turns[-1].number} of {run.turn}. --turn shows others.",
             "dim",
         )
-    _print_timeline(page.timeline)
 
 
 def print_work(page: Page) -> None:

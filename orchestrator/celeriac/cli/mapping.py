@@ -106,7 +106,7 @@ def _write(output: Path | None, table: "Table", agent: "Agent[Any]", answers: An
     kind = agent.definition.setup.output
     as_csv = output.suffix.lower() == ".csv" if output else not isinstance(table, tables.JsonLines)
     if not output:
-        stdout = click.get_text_stream("stdout", encoding="utf-8")
+        stdout = click.open_file("-", "w", encoding="utf-8")
         shown: Any = Printable(stdout) if stdout.isatty() else stdout
         return report.write(shown, as_csv, table, kind.fields if kind else [], answers)
     partial = output.with_name(f".{output.name}.partial")

@@ -116,7 +116,8 @@ class Run(Generic[Output]):
             )
 
     def _load(self, answer: bytes) -> Output:
-        output = self._home.output_of(self.agent)
+        is_program = isinstance(known := self._same.known, RunDoc) and known.config.program
+        output = None if is_program else self._home.output_of(self.agent)
         loaded: Output = output.load(answer) if output else msgspec.json.decode(answer)
         return loaded
 

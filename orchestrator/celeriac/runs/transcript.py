@@ -13,7 +13,7 @@ async def messages(store: RunStore, run_id: str) -> list[dict[str, Any]]:
     log: list[dict[str, Any]] = list(map(json.loads, await store.runs.log(run_id)))
     # Results enter the log with the next turn. A run that stopped before it shows them as they will be.
     if newest.ungathered and not newest.open and len(log) == newest.reply_at + 1:
-        plan = await store.calls.plan(run.round)
+        [plan] = await store.calls.plans([run.round])
         log.append(
             {
                 "role": "user",

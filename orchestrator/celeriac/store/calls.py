@@ -90,8 +90,8 @@ class Calls:
         found = (adopt_jobs(at, [doc])[0] for (at, _), doc in zip(places, docs, strict=True) if doc)
         return {job.id: job for job in found}
 
-    async def plan(self, round_id: str) -> bytes:
-        return await self._link.value("HGET", engine_keys.data(round_id), "plan")
+    async def plans(self, ids: list[str]) -> list[bytes]:
+        return await self._link.values([("HGET", engine_keys.data(round_id), "plan") for round_id in ids])
 
     async def starts(self, jobs: Sequence[JobDoc], value: Value, length: int | None) -> list[bytes]:
         """Each job's value, up to `length` bytes of it. With None, the whole."""

@@ -54,7 +54,7 @@ class Exports:
     async def fork(self, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> ExportedRun:
         """A new run with this one's first `turn` replies and their results."""
         doc = await self._runs.get(run_id)
-        if doc.items:
+        if doc.items or doc.config.program:
             raise no_model(run_id)
         run, _ = await self._load(doc, {})
         run.context = (await self._runs.context(doc)).decode()

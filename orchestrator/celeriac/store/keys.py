@@ -1,4 +1,5 @@
-"""The keys of runs, beside the engine's. A round's `data` also holds its `plan` and its `answer`."""
+"""The keys of runs, beside the engine's. A round's `data` also holds its `plan`, its `answer` and a
+program's `state`."""
 
 from celeriac_workers.engine.keys import Key
 

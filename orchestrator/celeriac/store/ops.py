@@ -131,6 +131,8 @@ class TurnGrant(Grant, kw_only=True):
     calls: int | None = None
     """The size of its round, if the results are not in the log yet."""
     plan: bytes = b""
+    state: bytes = b""
+    """Of a program."""
     docs: list[bytes] = []
     outputs: list[bytes] = []
     """Of those calls, unless they are many or large."""
@@ -169,6 +171,7 @@ def commit(
     stop_reason: str | None,
     messages: list[bytes],
     plan: bytes | None,
+    state: bytes | None,
     answer: bytes | None,
     failure: str | None,
 ) -> None: ...

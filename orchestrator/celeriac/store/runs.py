@@ -202,7 +202,9 @@ class Runs:
 
 
 def no_model(run_id: str) -> Conflict:
-    return Conflict(f"Run {run_id} is a map, which has no conversation. Use one of its children().")
+    return Conflict(
+        f"Run {run_id} is a map or a program, and has no conversation. Use an item, or the parent."
+    )
 
 
 def check_same_start(start: Start, taken: ops.Taken | None) -> None:

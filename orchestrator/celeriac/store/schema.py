@@ -39,6 +39,8 @@ class RunConfig(Struct, omit_defaults=True, kw_only=True, frozen=True):
     own_tools: bool = False
     """It was given these in place of the agent's."""
     economy: bool = False
+    program: bool = False
+    """Its first message is code, which takes its turns."""
 
 
 class Feed(Struct, omit_defaults=True, kw_only=True):

@@ -8,7 +8,15 @@ import msgspec
 from celeriac_workers.tools.tool import Rules
 
 
-class Spec(msgspec.Struct, frozen=True):
+class Library(msgspec.Struct, frozen=True):
+    """The tools as a program sees them."""
+
+    functions: dict[str, str]
+    """A name in Python -> the tool's."""
+    stubs: str
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     system: list[dict[str, Any]] | None
     tools: list[dict[str, Any]]
     rules: dict[str, Rules]
@@ -19,6 +27,7 @@ class Spec(msgspec.Struct, frozen=True):
     """Its rounds are likely to outlast the five-minute cache."""
     unsafe: bool
     """It, or a sub-agent, has a tool that must not be repeated."""
+    library: Library | None = None
 
 
 def digest_of(encoded: bytes) -> str:

@@ -32,7 +32,7 @@ class Exchange:
         claude: Claude,
         store: RunStore,
         claim: TurnClaim,
-        start_early: Callable[[list[tuple[Member, bytes]]], None] | None,
+        start_early: Callable[[list[tuple[Member, bytes]]], object] | None,
     ) -> None:
         self._setup, self._claude, self._store, self._claim = setup, claude, store, claim
         self.tries = msgspec.json.decode(claim.grant.input or b"{}", type=Tries)

@@ -92,10 +92,9 @@ class Members:
 
     async def _load_result(self, name: str) -> Any:
         if name not in self._results:
-            job = await references.find(self._store, self._run_id, name)
-            if job.failure:
-                raise ToolError(f"The call {name} failed, so it has no values to take.")
-            self._results[name] = msgspec.json.decode(await self._store.calls.value(job, "out"))
+            self._results[name] = msgspec.json.decode(
+                await references.output(self._store, self._run_id, name)
+            )
         return self._results[name]
 
 

@@ -41,6 +41,13 @@ async def find(store: RunStore, run_id: str, name: str) -> JobDoc:
     raise ToolError(f"No earlier turn of this run has a result {name[:100]!r}. {choices}")
 
 
+async def output(store: RunStore, run_id: str, name: str) -> bytes:
+    job = await find(store, run_id, name)
+    if job.failure:
+        raise ToolError(f"The call {name} failed, so it has no values to take.")
+    return await store.calls.value(job, "out")
+
+
 async def _latest(store: RunStore, run_id: str) -> dict[str, str]:
     rounds = await store.calls.rounds(await store.calls.round_ids(run_id))
     return {

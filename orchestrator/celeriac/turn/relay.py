@@ -25,7 +25,7 @@ class Relay:
         store: RunStore,
         claim: TurnClaim,
         reply: Reply,
-        start_early: Callable[[list[tuple[Member, bytes]]], None] | None,
+        start_early: Callable[[list[tuple[Member, bytes]]], object] | None,
     ) -> None:
         self._store, self._claim, self._reply = store, claim, reply
         self._start_early = start_early

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
-from celery import chord, group
 from msgspec.structs import replace
 
 from celeriac.claude.client import Claude, NoClient
@@ -22,11 +21,10 @@ from celeriac.turn.conversation import Conversation
 from celeriac.turn.exchange import Exchange
 from celeriac.turn.hooks import TurnHook, load_context, objection
 from celeriac.turn.members import Members
+from celeriac.turn.next_round import NextRound
 from celeriac.turn.plan import dump_plan
 from celeriac.turn.setup import Setup
 from celeriac_workers import telemetry
-from celeriac_workers.celery.canvas import Draft
-from celeriac_workers.engine.schema import Kind, Member
 from celeriac_workers.engine.verdicts import Again, Lost, Settled, Verdict
 from celeriac_workers.errors import TooLargeForRedis
 from celeriac_workers.text import repair, shorten
@@ -68,11 +66,15 @@ class _Turn(contextlib.ExitStack):
         super().__init__()
         self._setup, self._store, self._claim = setup, store, claim
         self._conversation = self.enter_context(Conversation(store, claim))
+        self._next = self.enter_context(NextRound(store, claim))
         # A hook that follows the turn must see its calls before any goes out.
         self.exchange = Exchange(
-            setup, claude, store, claim, None if setup.turn_hooks.after else self._start_early
+            setup,
+            claude,
+            store,
+            claim,
+            None if setup.turn_hooks.after else partial(self._next.send, early=True),
         )
-        self._draft: Draft | None = None
 
     async def ask(self) -> Step:
         spec = await self._store.turns.spec(self._claim.grant.config.spec)
@@ -103,9 +105,9 @@ class _Turn(contextlib.ExitStack):
                 return await self.give_up(stop)
         if step.then == "call":
             if not self.exchange.relay.early_calls_fit(planner):
-                self._draft = None
+                self._next.start_over()
             await self._members.read_keys(planner)
-            round_id = self._send(zip(planner.members, planner.inputs, strict=True))
+            round_id = self._next.send(zip(planner.members, planner.inputs, strict=True))
             return await self.commit(memo, said, round_id, calls=len(planner.members), plan=dump_plan(plan))
         if step.then != "finish":
             return await self.commit(memo, said, failure=step.reason)
@@ -143,24 +145,6 @@ class _Turn(contextlib.ExitStack):
             **outcome,
         )
         return Settled("FAILURE", "RunFailed") if outcome.get("failure") else Settled()
-
-    def _send(self, members: Iterable[tuple[Member, bytes]], early: bool = False) -> str:
-        """Open the next round with these calls. Unless they are `early`, they go out once the reply is
-        stored."""
-        claim, config = self._claim, self._claim.grant.config
-        draft = self._draft = self._draft or self.enter_context(
-            self._store.connections.canvas.draft(claim, new_id())
-        )
-        draft.early = early
-        calls = [draft.signature(member, given) for member, given in members]
-        next_turn = draft.signature(
-            Member(name=claim.name, kind=Kind.TURN, queue=config.queue, safe=True, limits=config.limits)
-        )
-        chord(group(calls), next_turn, app=draft, task_id=draft.id).apply_async()
-        return draft.id
-
-    def _start_early(self, members: list[tuple[Member, bytes]]) -> None:
-        self._send(members, early=True)
 
     async def give_up(self, step: Retry | Stop) -> Verdict:
         """On this attempt: the turn is taken again, by itself or once the run is resumed."""

@@ -1,16 +1,21 @@
 """A page of a run's turns: what was said, what was called, and what it cost."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from celeriac.errors import NotFound
+from celeriac.programs import tool as run_code
+from celeriac.programs.record import Stage, stages
 from celeriac.runs import reasons
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import JobDoc, RunDoc
 from celeriac.views.timeline import Timeline, timeline
 
 TURNS_PER_PAGE = _FAILED_SHOWN = 20
+_PROGRAMS_SHOWN = 3
 
 
 @dataclass
@@ -22,6 +27,14 @@ class Turn:
     """Claude's reply."""
     job: JobDoc
     calls: list[JobDoc]
+    stage: Stage | None = None
+    """In a program."""
+
+    @property
+    def title(self) -> str:
+        if not self.stage:
+            return f"Turn {self.number}"
+        return f"Stage {self.number}, to " + (f"line {self.stage.line}" if self.stage.line else "the end")
 
     @property
     def said(self) -> str:
@@ -41,6 +54,10 @@ class Page:
     now: int
     failed_items: list[RunDoc]
     """The first few, of a map."""
+    code: str = ""
+    """Of a program, with numbers, and a mark where it waits."""
+    programs: "dict[str, Page]" = field(default_factory=dict)
+    """By their calls: the newest few that its turns have started."""
 
 
 async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
@@ -80,9 +97,27 @@ async def load(store: RunStore, run_id: str, last: int | None = None) -> Page:
     unanswered = "\n\n".join(filter(None, unread)) if newest else ""
     why = await reasons.why_waiting(store, run, rounds[-1] if newest else None)
     failed = await store.maps.failed_items(run_id, _FAILED_SHOWN) if run.items else []
-    return Page(
+    page = Page(
         run, why, turns, unanswered, timeline(jobs, now), rounds[-1].calls if newest else None, now, failed
     )
+    if run.config.program:
+        await _add_code(store, page, [whole.round.id for whole in rounds], first)
+    for call in [job for job in jobs if job.child and job.name == run_code.NAME][-_PROGRAMS_SHOWN:]:
+        with contextlib.suppress(NotFound):  # A fork's past programs belong to the original.
+            page.programs[call.id] = await load(store, call.child or "")
+    return page
+
+
+async def _add_code(store: RunStore, page: Page, rounds: list[str], first: int) -> None:
+    run = page.run
+    known = dict(await stages(store, run.id, first, first + len(rounds)))
+    for turn, round_id in zip(page.turns, rounds[1:], strict=True):
+        turn.asked, turn.stage = "", known.get(round_id, Stage())
+    waits_at = known[run.round].line if run.round in known and not run.status.has_ended else 0
+    [message] = await store.runs.log(run.id)
+    lines = enumerate(_text(msgspec.json.decode(message)["content"]).split("\n"), 1)
+    page.unanswered = ""
+    page.code = "\n".join(f"{'→' if number == waits_at else ' '}{number:3} {line}" for number, line in lines)
 
 
 async def streaming_text(store: RunStore, run_id: str) -> str:

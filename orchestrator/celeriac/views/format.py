@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from typing import NamedTuple, TextIO
+from typing import IO, NamedTuple
 
 from pydantic_core import from_json
 
@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 class Printable(NamedTuple):
     """A terminal, as a file."""
 
-    terminal: TextIO
+    terminal: IO[str]
 
     def write(self, text: str) -> None:
         self.terminal.write(printable(text))

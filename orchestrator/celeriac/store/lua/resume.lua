@@ -34,7 +34,9 @@ end
 
 resume.request = runs.request(function(run, args)
   if run.cancelling then return db.refuse('ended', 'cancelled') end
-  if run.status == 'done' or run.status == 'cancelled' then return db.refuse('ended', run.status) end
+  if run.status == 'done' or run.status == 'cancelled' or (run.config.program and runs.has_ended(run)) then
+    return db.refuse('ended', run.status)
+  end
   return budget.change(run, args.budget) or resume.run(run)
 end)
 

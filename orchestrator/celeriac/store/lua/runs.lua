@@ -38,7 +38,7 @@ function runs.has_ended(run)
 end
 
 function runs.has_no_model(run)
-  return run.items
+  return run.items or run.config.program
 end
 
 -- A request is out, and its reply is not stored yet.

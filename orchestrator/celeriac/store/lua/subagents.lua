@@ -42,6 +42,7 @@ function subagents.start(args)
   run.tenant, run.labels, run.tags = parent.tenant, parent.labels, parent.tags
   run.config.priority, run.config.share = parent.config.priority, parent.config.share
   run.config.economy = run.config.economy or parent.config.economy
+  if run.config.program then run.config.spec = parent.config.spec end
   keys.children(parent.id):push(id)
   budget.hand_over(start.create(id, args, {root = jobs.round(job).root, parent = job.task}))
 end
@@ -49,7 +50,10 @@ end
 local function give_outcome(job, run)
   if run.status == 'done' then return jobs.deliver(job, runs.answer(run)) end
   if job.recalled then return jobs.recalled(job, not run.config.unsafe) end
-  local text = 'The sub-agent ended as ' .. run.status .. '. ' .. run.reason
+  local report = run.config.program and keys.data(run.round):get('answer')
+  if report then return jobs.finish(job, 'error', report) end
+  local text = (run.config.program and 'The program' or 'The sub-agent') .. ' ended as ' .. run.status .. '. '
+    .. run.reason
   if run.status == 'failed' then return jobs.retry_or_finish(job, 'error', text) end
   if not jobs.round(job).winds_down then return jobs.finish(job, 'error', text) end
   jobs.finish(job, 'cancelled', text .. ' The calls that it had made by then have taken effect.')

@@ -96,7 +96,7 @@ end
 
 -- A turn is being stopped. If its reply has not begun, its request may have gone out all the same.
 function tenants.count_cut_turn(run, job)
-  if job.state ~= 'running' or job.reported or run.config.economy then return end
+  if job.state ~= 'running' or job.reported or run.config.economy or run.config.program then return end
   budget.spend(run, job, {turns = 1}, {})
   tenants.spend(run, {turns = 1}, {})
 end

@@ -24,7 +24,7 @@ local turn = ...
 local SMALL_CONTEXT, SMALL_ROUND, SMALL_OUTCOMES = 2000000, 1000, 128000
 
 local function is_first_of_sub_agent(run)
-  return run.parent and run.turn == 0 and not run.config.economy
+  return run.parent and run.turn == 0 and not (run.config.economy or run.config.program)
 end
 
 function turn.admit(run, job)
@@ -46,6 +46,7 @@ function turn.brief(run, job, grant, blobs)
   if not (memo.hold_inbox or job.replied) then blobs.inbox = keys.inbox(run.id):range(0) end
   if not round.ungathered then return end
   grant.calls, blobs.plan = round.size, keys.data(round.id):get('plan')
+  if run.config.program then blobs.state = keys.data(round.id):get('state') end
   if round.size <= SMALL_ROUND and round.bytes <= SMALL_OUTCOMES then
     local docs, data = keys.round(round.id), keys.data(round.id)
     blobs.docs, blobs.outputs = docs:get_many('', round.size), data:get_many('out:', round.size)
@@ -119,7 +120,8 @@ turn.revise = claimed(function(_, job, args)
   jobs.round(job).memo = args.memo
 end)
 
--- Store the reply. With a `plan`, that seals the round which the turn's chord has opened.
+-- Store the reply. With a `plan`, that seals the round which the turn's chord has opened. A program
+-- that fails has an `answer` too: what its caller is told.
 turn.commit = claimed(function(run, job, args)
   record(run, job, args.report)
   local round = args.plan and rounds.seal(job) or rounds.create_after(job, args.round, runs.next_turn(run))
@@ -129,6 +131,8 @@ turn.commit = claimed(function(run, job, args)
   jobs.move(job, 'done')
 
   local log = keys.log(run.id)
+  if run.config.program then keys.data(run.round):remove('state') end
+  if args.state then keys.data(round.id):set('state', args.state) end
   runs.advance(run, round, args.memo)
   round.reply_at = log:length()
   for _, message in ipairs(args.messages) do log:push(message) end
@@ -138,9 +142,8 @@ turn.commit = claimed(function(run, job, args)
     round.ungathered = true
   end
   if not (args.answer or args.failure) or keys.inbox(run.id):length() > 0 then return rounds.arm(round) end
-  if args.failure then return status.finish(run, 'failed', args.failure) end
-  keys.data(round.id):set('answer', args.answer)
-  status.finish(run, 'done')
+  if args.answer then keys.data(round.id):set('answer', args.answer) end
+  status.finish(run, args.failure and 'failed' or 'done', args.failure)
 end, true)
 
 -- Pause or fail. The turn stays in place, so that `resume` can take it again.

@@ -2,6 +2,7 @@
 
 x-environment: &environment
   CELERIAC_URL: redis://:${REDIS_PASSWORD:?Set REDIS_PASSWORD to letters and digits}@redis:6379/0
+  CELERIAC_HISTORY: postgresql+psycopg://postgres:${POSTGRES_PASSWORD:-${REDIS_PASSWORD}}@postgres:5432/postgres
   CELERIAC_APP: ${CELERIAC_APP:-celeriac.demo.reminders:app}
 
 x-celeriac: &celeriac
@@ -40,6 +41,16 @@ services:
     ports: ["127.0.0.1:6379:6379"]
     volumes: ["redis:/data"]
 
+  # Not in depends_on, since runs go on without it.
+  postgres:
+    image: postgres:18
+    restart: unless-stopped
+    user: postgres
+    environment:
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-${REDIS_PASSWORD}}
+    ports: ["127.0.0.1:5432:5432"]
+    volumes: ["postgres:/var/lib/postgresql"]
+
   orchestrator:
     <<: *celeriac
     command: [celeriac, worker, -Q, turns]
@@ -73,3 +84,4 @@ services:
 
 volumes:
   redis:
+  postgres:

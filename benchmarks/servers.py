@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,32 @@ def model(folder: Path) -> Iterator[None]:
     os.environ.update(ANTHROPIC_BASE_URL=f"http://127.0.0.1:{port}", ANTHROPIC_API_KEY="scripted")
     with python(folder, "benchmarks.work", port, port=port):
         yield
+
+
+class Postgres(contextlib.ExitStack):
+    """In a folder of its own, since it refuses to run as root, and another user must reach that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._folder, self._port = Path(self.enter_context(tempfile.TemporaryDirectory())), free_port()
+        self.url = f"postgresql+psycopg://own@127.0.0.1:{self._port}/postgres"
+        self._as: dict[str, Any] = {"cwd": self._folder} | ({"user": "nobody"} if os.getuid() == 0 else {})
+        shutil.chown(self._folder, self._as.get("user", os.getuid()))
+        command = ["initdb", "-D", "data", "-U", "own", "-A", "trust", "-E", "UTF8", "--no-sync"]
+        subprocess.run(command, check=True, capture_output=True, **self._as)
+        self.start()
+
+    def start(self) -> None:
+        self._running = self.enter_context(contextlib.ExitStack())
+        (self._folder / "log").write_text("")
+        command = ["postgres", "-D", "data", "-p", self._port, "-h", "127.0.0.1", "-k", "", "-N", 300]
+        server = self._running.enter_context(process(self._folder, *command, **self._as))
+        self._running.callback(server.wait)
+        self._running.callback(server.send_signal, signal.SIGQUIT)  # Its children are in groups of their own.
+        wait_until(lambda: "ready to accept" in (self._folder / "log").read_text(), "PostgreSQL")
+
+    def stop(self) -> None:
+        self._running.close()
 
 
 @contextlib.contextmanager

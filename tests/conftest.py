@@ -2,6 +2,7 @@ import contextlib
 import shutil
 
 import pytest
+from benchmarks.servers import Postgres
 from hypothesis import HealthCheck, settings
 
 from support.fleet import Fleet, differences
@@ -92,3 +93,11 @@ def visit(browser):
 
         yield visit
     assert problems == []
+
+
+@pytest.fixture
+def postgres():
+    if not shutil.which("initdb"):
+        pytest.skip("PostgreSQL is not installed")
+    with Postgres() as server:
+        yield server

@@ -117,23 +117,24 @@ def test_compose_is_closed_by_default(services):
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {
         "127.0.0.1"
     }
-    assert {service["user"] for service in services.values()} == {"1000", "redis"}
+    assert {service["user"] for service in services.values()} == {"1000", "redis", "postgres"}
     assert [
         name for name, service in services.items() if "ANTHROPIC_API_KEY" in service.get("environment", ())
     ] == ["orchestrator"]
     assert "r3dis" in services["redis"]["command"] and services["redis"]["volumes"][0]["target"] == "/data"
 
 
-def test_the_demo_runs_through_each_compose_services_own_command_and_environment(own, services):
+def test_the_demo_runs_through_each_compose_services_own_command_and_environment(own, services, postgres):
     ports = {fixed: str(free_port()) for fixed in ("6379", "5555", "8000")}
 
     def local(text):
         """Only addresses change: every service is on this machine's loopback."""
+        text = postgres.url if "@postgres:" in text else text
         text = re.sub(r"(?<=[@/])(redis|scripted)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         return (
             find_server()
             if text == "redis-server"
-            else re.sub("|".join(ports), lambda found: ports[found[0]], text)
+            else re.sub(rf"\b({'|'.join(ports)})\b", lambda found: ports[found[0]], text)
         )
 
     own.env = clean_env()

@@ -44,3 +44,30 @@ def test_a_run_ends_correctly_whichever_write_its_worker_dies_at(own, side):
     run_with_crashes(own, points)
     # Two messages may come in one fetch or in two, so the last few writes need not happen.
     own.noted(*(f"{point} died" for point in points[:-3]))
+
+
+def run_programs_with_crashes(fleet, points):
+    for point in points:
+        code = f"r = await read(tag='{point} r')\ntry:\n    w = await write(tag='{point} w')\n"
+        code += "except RuntimeError as error:\n    w = str(error)\nr + '|' + w"
+        fleet.scripts[point] = [call("run_code", code=code), lambda t: t.outputs[0]]
+    crasher = fleet.spawn(sys.executable, "-m", "support.crasher", *points)
+    for point in points:
+        app = Celeriac(point, fleet.url)
+        until(app.runs)
+        read, _, write = app.run("run").result(PATIENCE).partition("|")
+        ran = fleet.ledger.count(f"start {point} w")
+        assert (read, len(app.run("run").children())) == (f"{point} r", 1), read
+        assert (write == f"{point} w" and ran == 1) or ("outcome is unknown" in write and ran <= 1), point
+        app.binding.disconnect()
+    crasher.kill()
+
+
+def test_so_does_a_program(own):
+    run_programs_with_crashes(own, ["never"])
+    writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]
+    assert writes.count("turn.commit") == 5
+    for side in ("before", "after"):
+        points = [f"{side}-{count}" for count in range(1, len(writes) + 1)]
+        run_programs_with_crashes(own, points)
+        own.noted(*(f"{point} died" for point in points[:-3]))

@@ -6,15 +6,11 @@ The caller is the executor's own process, which spares each job one trip through
 import asyncio
 import contextlib
 import functools
-import os
-import shutil
-import subprocess
 
 import anthropic
 from dbos import DBOS
 
 from benchmarks import servers, work
-from celeriac.testing.waiting import wait_until
 
 POLL = 0.01
 
@@ -53,31 +49,12 @@ async def agent(prompt, queued):
 
 
 @contextlib.contextmanager
-def postgres(folder):
-    port, data = servers.free_port(), folder / "postgres"
-    data.mkdir()
-    user = {"cwd": "/"}
-    if os.getuid() == 0:  # PostgreSQL refuses to run as root.
-        folder.chmod(0o755)
-        shutil.chown(data, "nobody")
-        user["user"] = "nobody"
-    subprocess.run(
-        ["initdb", "-D", data, "-U", "bench", "-A", "trust"], check=True, capture_output=True, **user
-    )
-    with servers.process(
-        folder, "postgres", "-D", data, "-p", port, "-h", "127.0.0.1", "-k", "", port=port, **user
-    ):
-        wait_until(lambda: "ready to accept" in (folder / "log").read_text(), "PostgreSQL")
-        yield f"postgresql://bench@127.0.0.1:{port}/bench"
-
-
-@contextlib.contextmanager
 def serve(folder, queued=True):
     async def run_all(prompts):
         return await asyncio.gather(*(agent(prompt, queued) for prompt in prompts))
 
-    with postgres(folder) as url, asyncio.Dispatcher() as runner:
-        DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    with servers.Postgres() as postgres, asyncio.Runner() as runner:
+        DBOS(config={"name": "bench", "system_database_url": postgres.url, "log_level": "ERROR"})
 
         async def launch():
             DBOS.launch()

@@ -26,6 +26,6 @@ def serve(folder):
     async def run_all(prompts):
         return await asyncio.gather(*map(run_one, prompts))
 
-    with asyncio.Dispatcher() as runner:
+    with asyncio.Runner() as runner:
         yield lambda prompts: runner.run(run_all(prompts))
         runner.run(client.close())

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from celeriac.errors import ConfigError as ConfigError
     from celeriac.errors import Conflict as Conflict
     from celeriac.errors import DefinitionError as DefinitionError
+    from celeriac.errors import HistoryUnavailable as HistoryUnavailable
     from celeriac.errors import InvalidInput as InvalidInput
     from celeriac.errors import NotFound as NotFound
     from celeriac.errors import RedisFull as RedisFull
@@ -42,7 +43,7 @@ else:
         "celeriac.builtins.sleep": "sleep",
         "celeriac.claude.prices": "Price",
         "celeriac.errors": "CeleriacError ConfigError Conflict DefinitionError InvalidInput NotFound "
-        "RedisFull RedisUnavailable RunCancelled RunFailed RunPaused RunStopped",
+        "HistoryUnavailable RedisFull RedisUnavailable RunCancelled RunFailed RunPaused RunStopped",
         "celeriac.programs.tool": "run_code",
         "celeriac.maps.map": "Answer Map",
         "celeriac.store.budgets": "Budget",

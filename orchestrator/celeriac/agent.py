@@ -109,6 +109,7 @@ class _Frozen(NamedTuple):
 @dataclass(frozen=True)
 class _Start:
     id: str
+    is_named: bool
     definition: Definition
     settings: Settings
     preview: str
@@ -344,7 +345,15 @@ class Agent(Generic[Output]):
         lineage = (request.root_id or request.id, request.id) if request else (None, None)
         with telemetry.span("invoke_agent", self.name, about) as span:
             return _Start(
-                run_id, definition, own, inputs.preview(blocks), log, context, span.carrier(), lineage
+                run_id,
+                id is not None,
+                definition,
+                own,
+                inputs.preview(blocks),
+                log,
+                context,
+                span.carrier(),
+                lineage,
             )
 
     async def _store(self, start: _Start) -> None:
@@ -377,7 +386,9 @@ class Agent(Generic[Output]):
         budget = DEFAULT_BUDGET.limits() | definition.budget.limits() | own.budget
         run = NewRun(self.name, start.preview, budget, config, start.trace_context, own.tenant, own.labels)
         run.tags = tags_of(own.tenant, own.labels)
-        return Start(start.id, run, frozen.encoded, start.messages, start.context, *start.lineage)
+        return Start(
+            start.id, run, frozen.encoded, start.messages, start.context, *start.lineage, start.is_named
+        )
 
     def fingerprint(self) -> str:
         """Changes with anything that Claude is told. May block, while an MCP server lists its tools."""

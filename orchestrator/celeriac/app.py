@@ -21,6 +21,7 @@ from celeriac.claude.params import check_params, check_system
 from celeriac.claude.prices import Price
 from celeriac.claude.request import DEFAULT_MODEL
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput
+from celeriac.history.settings import History
 from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.options import AgentOptions
 from celeriac.queries import Queries
@@ -70,6 +71,8 @@ class Celeriac(Queries):
         turn_queue: Where turns go. Defaults to `turns`, or to `celery`'s default queue.
         prices: Prices by model, beside or instead of the built-in ones.
         retention: Prune runs this long after they end. By default they stay.
+        history: A SQLAlchemy URL, where ended runs are kept. Defaults to CELERIAC_HISTORY.
+        history_after: How long an ended run stays in Redis once it is idle. Ten minutes by default.
         credential_provider: redis-py's, for tokens that expire. It is asked for each new connection.
     """
 
@@ -83,11 +86,14 @@ class Celeriac(Queries):
         turn_queue: str | None = None,
         prices: Mapping[str, Price] | None = None,
         retention: timedelta | float | str | None = None,
+        history: str | None = None,
+        history_after: timedelta | float | str | None = None,
         credential_provider: CredentialProvider | None = None,
     ) -> None:
         inputs.expect(
             DefinitionError,
             url=(url, str | None),
+            history=(history, str | None),
             celery=(celery, Celery | None),
             prices=(prices, Mapping | None),
             credential_provider=(credential_provider, CredentialProvider | None),
@@ -106,6 +112,11 @@ class Celeriac(Queries):
         registry = self.registry = Registry(
             lambda: self.binding, celery, client or default_client, self._prices
         )
+        if history := history or os.environ.get("CELERIAC_HISTORY"):
+            after = inputs.read_age(600 if history_after is None else history_after)
+            registry.history = History(name, history, after, age)
+        elif history_after is not None:
+            raise DefinitionError("history_after= needs a history. Give history=, or set CELERIAC_HISTORY.")
         handlers = Handlers(
             script=SCRIPT,
             grant_types={Kind.TURN: TurnGrant, Kind.BATCH: BatchGrant},
@@ -117,7 +128,7 @@ class Celeriac(Queries):
             wait_until_usable=registry.wait_until_usable,
             agents_queues=registry.agents_queues,
             close=registry.close_resources,
-            retention=age,
+            upkeep=lambda: registry.upkeep(age),
         )
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
         self.celery = self.binding.celery

@@ -27,6 +27,7 @@ from celeriac import inputs
 from celeriac.errors import (
     CeleriacError,
     ConfigError,
+    HistoryUnavailable,
     RedisFull,
     RedisUnavailable,
     RunCancelled,
@@ -146,7 +147,7 @@ class StartTask(Task):
             return Returned(b"null")
         try:
             type(self).start(pending)
-        except (ConfigError, RedisUnavailable, RedisFull) as error:
+        except (ConfigError, RedisUnavailable, RedisFull, HistoryUnavailable) as error:
             log.warning("Run %s waits to start: %s", pending.id, error)
             return Again(2, str(error), counts=False)
         except CeleriacError as error:

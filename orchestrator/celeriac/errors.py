@@ -19,6 +19,10 @@ class Conflict(CeleriacError):
     """The run or the call is not in a state that allows this."""
 
 
+class HistoryUnavailable(CeleriacError, ConnectionError):
+    """The database of `history=` did not answer, or refused."""
+
+
 class RunStopped(CeleriacError):
     """A run has no answer to give, for `reason`."""
 

@@ -67,7 +67,7 @@ class Queries:
         family = read_export(exported)
 
         async def restore() -> Run[Any]:
-            await self.store.imports.restore(family)
+            await self.store.import_family(family)
             return await self._run(family[0].run.id)
 
         return restore()

@@ -6,7 +6,7 @@ import importlib
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -23,6 +23,8 @@ from celeriac.claude.prices import Price
 from celeriac.claude.tools import check as check_tools
 from celeriac.economy import batch_job
 from celeriac.errors import DefinitionError, InvalidInput, NotFound
+from celeriac.history import settings as history
+from celeriac.history.settings import History
 from celeriac.programs.stage import take_stage
 from celeriac.programs.tool import make_run_code, run_code
 from celeriac.runs.run import Run
@@ -38,7 +40,7 @@ from celeriac_workers.celery.binding import Binding
 from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.celery.task_tools import TaskTool, is_task
 from celeriac_workers.engine.claims import Claim
-from celeriac_workers.engine.schema import Kind
+from celeriac_workers.engine.schema import Kind, Member
 from celeriac_workers.engine.verdicts import Failed, Lost, Returned, Verdict
 from celeriac_workers.loops import PerProcess, engine_loop
 from celeriac_workers.tools import call, resources
@@ -46,6 +48,9 @@ from celeriac_workers.tools.hooks import Hooks
 from celeriac_workers.tools.options import Queue, check_name, client_side_name
 from celeriac_workers.tools.tool import Rules, Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
+
+if TYPE_CHECKING:
+    from celeriac.history.store import HistoryStore
 
 
 class Registry:
@@ -64,6 +69,7 @@ class Registry:
         self.claude = PerProcess(lambda: Claude(self.client))
         self.binding, self._attached_celery = binding, attached_celery
         self._store: RunStore | None = None
+        self.history: History | None = None
         self.starter: Any = None
         self._sites: dict[tuple[str, str], notebooks.Site] = {}
         self._read_result = self.toolbox.add(
@@ -74,7 +80,12 @@ class Registry:
         """This process's, on its present connections."""
         connections = self.binding().connections
         if self._store is None or self._store.connections is not connections:
-            self._store = RunStore(connections)
+            if self.history:
+                from celeriac.history.store import HistoryStore
+
+                self._store = HistoryStore(connections, self.history.database.get())
+            else:
+                self._store = RunStore(connections)
         return self._store
 
     async def why_no_economy(self, tenant: str | None, params: Mapping[str, Any]) -> str | None:
@@ -260,6 +271,7 @@ class Registry:
         calls = [(Kind.CALL, name) for name in list(self.toolbox.tools)]
         turns = [(Kind.TURN, name) for name in list(self.agents)]
         starts = [(Kind.START, name + as_task.SUFFIX) for _, name in turns]
+        starts += [(Kind.NOTICE, history.JOB)] * bool(self.history)
         return [*calls, *turns, *starts, (Kind.NOTICE, notify.NAME), (Kind.BATCH, batches.JOB)]
 
     def find_handler(self, kind: Kind, name: str) -> Handler | None:
@@ -269,6 +281,8 @@ class Registry:
         if name == batches.JOB:
             needs = (self.claude.get(), self.store().patient, self._prices, self._setup_of)
             return Handler(partial(batch_job.attend, *needs), Place.ENGINE_LOOP)
+        if name == history.JOB:
+            return Handler(self._move, Place.THREAD) if self.history else None
         if name == notify.NAME:
             return Handler(
                 partial(notify.notify, self._attached_celery or self.binding().celery), Place.THREAD
@@ -286,6 +300,22 @@ class Registry:
             return Handler(partial(self._call, tool), Place.THREAD)
         place = Place.ENGINE_LOOP if tool.options.queue is Queue.TURNS else Place.GUEST_LOOP
         return Handler(partial(self._call_async, tool), place)
+
+    def _move(self, claim: Claim[Any]) -> Verdict:
+        from celeriac.history.mover import move
+
+        assert self.history
+        return move(cast("HistoryStore", self.store().patient), self.history, claim)
+
+    def upkeep(self, retention: float | None) -> dict[str, Any]:
+        """For `hooks.sweep`."""
+        upkeep: dict[str, Any] = {"retention": retention} if retention else {}
+        if self.history:
+            mover = Member(
+                name=history.JOB, kind=Kind.NOTICE, index=0, queue=self.binding().turn_queue, safe=True
+            )
+            upkeep["history"] = {"after": self.history.after, "member": mover}
+        return upkeep
 
     def _take_turn(self, setup: Setup, claim: TurnClaim) -> Awaitable[Verdict]:
         if claim.grant.config.program:

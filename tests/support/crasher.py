@@ -9,7 +9,7 @@ import sys
 
 import anthropic  # noqa: F401  Imported once, before the forks.
 
-from celeriac import Celeriac
+from celeriac import Celeriac, run_code
 from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine import client
 from support.shop import note, task
@@ -62,13 +62,18 @@ def fork_worker(point, doomed):
     app = Celeriac(point)
     app.tool(task, name="read", read_only=True)
     app.tool(task, name="write", key="tag", concurrency=1)
-    agent = app.agent("lead", tools=["read", "write", app.agent("helper")])
+    agent = app.agent("lead", tools=["read", "write", run_code, app.agent("helper")])
     with embedded_worker(app.binding):
         agent.start(point, id="run")
         signal.pause()
 
 
-if __name__ == "__main__":
-    points = {fork_worker(point, doomed=True): point for point in sys.argv[1:]}
+def keep_alive(fork):
+    """A worker for each point on the command line, and another when that one has died."""
+    points = {fork(point, doomed=True): point for point in sys.argv[1:]}
     while True:
-        fork_worker(points[os.wait()[0]], doomed=False)
+        fork(points[os.wait()[0]], doomed=False)
+
+
+if __name__ == "__main__":
+    keep_alive(fork_worker)

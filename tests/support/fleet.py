@@ -147,6 +147,17 @@ class Fleet(contextlib.ExitStack):
         self.callback(self.app.binding.disconnect)
         return self
 
+    def keep_history(self, url):
+        """Here, and in workers that start from now on. Runs leave Redis as soon as they may."""
+        self.shop = shop.make(url=self.url, history=url, history_after=0)
+        self.app, self.env = self.shop.app, self.env | {"CELERIAC_HISTORY": url}
+        self.callback(self.app.binding.disconnect)
+        self.callback(self.app.registry.history.database.get().engine.dispose)
+        return self
+
+    def in_redis(self, run):
+        return self.redis.client.exists(f"celeriac:{{{self.app.name}}}:run:{run.id}")
+
     def mutate(self, safeguard):
         """Workers that start from now on lack it. See `mutant.py`."""
         self.env |= {"MUTANT": safeguard, "MUTATED": self.spec.partition(":")[0]}

@@ -226,5 +226,7 @@ def make(name="shop", url=None, **options):
 
 
 app = make(
-    os.environ.get("SHOP_NAME", "shop"), retention=float(os.environ.get("SHOP_RETENTION", 0)) or None
+    os.environ.get("SHOP_NAME", "shop"),
+    retention=float(os.environ.get("SHOP_RETENTION", 0)) or None,
+    history_after=0 if os.environ.get("CELERIAC_HISTORY") else None,
 ).app

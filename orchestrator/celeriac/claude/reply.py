@@ -54,6 +54,8 @@ class Reply:
         self.malformed = False
         self.news: list[dict[str, Any]] = []
         """Events for watchers, since they were last taken. The `text` of one is a list of pieces."""
+        self.streamed: dict[str, list[str]] = {"text": [], "thinking": []}
+        """All that the news have said."""
         self._unannounced: Block | None = None
         self._field = ""
 
@@ -104,6 +106,7 @@ class Reply:
             self.model, self.malformed = block["to"]["model"], False
 
     def _say(self, kind: str, text: str) -> None:
+        self.streamed[kind].append(text)
         if text and self.news and self.news[-1]["type"] == kind:
             self.news[-1]["text"].append(text)
         elif text:

@@ -11,7 +11,7 @@ from celeriac_workers.celery.lifecycle import unusable_settings
 from celeriac_workers.engine.server import NEEDED, Server, about_refusal, replicas_to_await
 
 _NEARLY_FULL = 0.8
-_MOST_SHOWN = 50
+_MOST_SHOWN, _LONG_LAG = 50, 300
 
 
 class Finding(NamedTuple):
@@ -29,7 +29,25 @@ async def examine(app: Celeriac) -> list[Finding]:
         return [Finding("problem", str(error))]
     if problem := unusable_settings(app.celery.conf):
         findings.append(Finding("problem", problem))
-    return [*findings, *_queues(app, fleet, used), *_key(fleet)]
+    return [*findings, *await _history(app), *_queues(app, fleet, used), *_key(fleet)]
+
+
+async def _history(app: Celeriac) -> list[Finding]:
+    if not app.registry.history:
+        return []
+    database, lag = app.registry.history.database.get(), await app.store.copies.lag()
+    behind = f"{lag.runs:,} ended runs wait to be copied" + f", the oldest for {lag.seconds:,.0f} s" * bool(
+        lag.runs
+    )
+    try:
+        await asyncio.to_thread(database.ping)
+    except CeleriacError as error:
+        return [Finding("problem", f"{error} {behind}.")]
+    if lag.seconds > _LONG_LAG:
+        return [
+            Finding("warning", f"{behind}. Unless that falls, see the log of the workers that take turns.")
+        ]
+    return [Finding("ok", f"The history at {database.address} answers, and {behind}.")]
 
 
 async def audit(app: Celeriac, mend: bool) -> list[Finding]:
@@ -69,7 +87,7 @@ def _redis(server: Server, address: str) -> Iterator[Finding]:
         if most and used > most * _NEARLY_FULL:
             yield Finding(
                 "problem" if used >= most else "warning",
-                f"{memory} Run `celeriac prune`, or raise `maxmemory`.",
+                f"{memory} Run `celeriac prune`, set `history=`, or raise `maxmemory`.",
             )
         else:
             yield Finding("ok", memory)

@@ -82,7 +82,7 @@ def find_run(app: "Celeriac", given: str) -> "Run[Any]":
     from celeriac_workers.loops import engine_loop
 
     given = check_id(given.strip())
-    return app.run(one_of(given, engine_loop.wait(app.store.runs.ids_from(given, 5)), "runs"))
+    return app.run(one_of(given, engine_loop.wait(app.store.listing.ids_from(given, 5)), "runs"))
 
 
 def one_of(given: str, matches: list[str], plural: str) -> str:

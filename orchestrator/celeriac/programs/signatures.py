@@ -31,6 +31,7 @@ _DEEPEST = 6
 
 def library(tools: Sequence[Tool]) -> tuple[Library, str]:
     """And the part that Claude is shown. It finds deferred tools by search."""
+    tools = [tool.stands_for or tool for tool in tools]
     usable = [tool for tool in tools if tool.name not in (NAME, "read_result") and tool.rules().direct]
     functions: dict[str, str] = {}
     writer, lines, shown = _Types(), [_EARLIER], [_EARLIER]

@@ -176,6 +176,7 @@ class Run(Generic[Output]):
         return await self._store.approvals.pending(self.id)
 
     async def _children(self) -> list["Run[Any]"]:
+        await self._doc()
         return [
             Run(self._home, child.id, child.agent, child)
             for child in await self._store.runs.children(self.id)

@@ -14,17 +14,9 @@ async def messages(store: RunStore, run_id: str) -> list[dict[str, Any]]:
     # Results enter the log with the next turn. A run that stopped before it shows them as they will be.
     if newest.ungathered and not newest.open and len(log) == newest.reply_at + 1:
         [plan] = await store.calls.plans([run.round])
-        log.append(
-            {
-                "role": "user",
-                "content": await gather(
-                    store,
-                    run.round,
-                    run.turn,
-                    run.config.results_bytes,
-                    plan,
-                    results_only=bool(newest.memo and newest.memo.hold_inbox),
-                ),
-            }
+        results_only = bool(newest.memo and newest.memo.hold_inbox)
+        found = await gather(
+            store, run.round, run.turn, run.config.results_bytes, plan, results_only=results_only
         )
+        log.append({"role": "user", "content": found.blocks})
     return log

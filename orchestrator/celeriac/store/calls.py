@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from celeriac.errors import NotFound
-from celeriac.store import keys
+from celeriac.store import excerpts, keys
 from celeriac.store.link import Link
 from celeriac.store.records import Call, Decision
 from celeriac.store.schema import JobDoc, RoundDoc, read_job, read_round
@@ -96,6 +96,9 @@ class Calls:
     async def starts(self, jobs: Sequence[JobDoc], value: Value, length: int | None) -> list[bytes]:
         """Each job's value, up to `length` bytes of it. With None, the whole."""
         found = await self._link.values([_piece(job, value, 0) for job in jobs], length)
+        found = [
+            whole[:length] for whole in await excerpts.resolve(self._link, _rounds_of(jobs, value), found)
+        ]
         for at, job in enumerate(jobs):
             wanted = min(_size(job, value), length or _size(job, value))
             if len(found[at]) < wanted:
@@ -114,6 +117,8 @@ class Calls:
         left, number = _size(job, value), 0
         while left > 0:
             piece = await self._link.value(*_piece(job, value, number))
+            if not number:
+                [piece] = await excerpts.resolve(self._link, _rounds_of([job], value), [piece])
             if not piece:
                 raise _gone()
             yield piece
@@ -155,6 +160,12 @@ class Calls:
 
 def question_id(job: JobDoc) -> str:
     return f"{job.id}~{job.question}" if job.question > 1 and job.why in ("approval", "lost") else job.id
+
+
+def _rounds_of(jobs: Sequence[JobDoc], value: Value) -> list[str]:
+    return [
+        place_of(job.id)[0] if value == "in" or (value == "out" and not job.failure) else "" for job in jobs
+    ]
 
 
 def _size(job: JobDoc, value: Value) -> int:

@@ -127,5 +127,7 @@ class ExportedRun(Struct, omit_defaults=True, kw_only=True, gc=False):
     inbox: list[msgspec.Raw] = []
     events: list[msgspec.Raw] = []
     rounds: list[ExportedRound]
+    marks: list[str] = []
+    """Of the requests that must not act twice, such as messages with an id."""
     prompts: list[str] = []
     """Of a map's items that have not started."""

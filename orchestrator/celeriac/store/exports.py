@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from celeriac.claude.reply import dump
 from celeriac.errors import InvalidInput
-from celeriac.store import keys
+from celeriac.store import excerpts, keys
 from celeriac.store.calls import Calls, WholeRound, adopt_jobs
 from celeriac.store.export_format import (
     FORMAT,
@@ -20,10 +21,10 @@ from celeriac.store.export_format import (
     Header,
     RunFacts,
 )
-from celeriac.store.link import Link
+from celeriac.store.link import Link, no_run
 from celeriac.store.records import Status, Usage
 from celeriac.store.runs import Runs, no_model
-from celeriac.store.schema import JobDoc, RunDoc, new_id, read_round, read_run
+from celeriac.store.schema import JobDoc, RunDoc, new_id, read_round, read_run, request_id
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine.schema import job_id
 
@@ -36,43 +37,50 @@ class Exports:
 
     async def write(self, run_id: str) -> bytes:
         """A header, and a line for the run and for each of its sub-agents, parents first."""
-        context, ids = await self._runs.context(await self._runs.get(run_id)), [run_id]
-        lines: list[bytes] = []
+        await self._runs.get(run_id)
+        lines = [msgspec.json.encode(run) async for some in self.families([run_id]) for run in some]
+        return b"\n".join([msgspec.json.encode(Header(FORMAT, VERSION, len(lines))), *lines, b""])
+
+    async def families(self, roots: list[str]) -> AsyncGenerator[list[ExportedRun], None]:
+        """These runs and all below them, a few at a time, parents first."""
+        ids, at = list(roots), 0
         specs: dict[str, bytes] = {}
-        while wanted := ids[len(lines) : len(lines) + _RUNS_AT_ONCE]:
+        while wanted := ids[at : at + _RUNS_AT_ONCE]:
             next_up = await self._runs.many(wanted)
             if [run.id for run in next_up] != wanted:
                 raise InvalidInput(
-                    f"Run {run_id} is being pruned, or has lost a sub-agent's data. It cannot be exported."
+                    f"Run {roots[0]} is being pruned, or has lost a sub-agent's data. It cannot be exported."
                 )
-            for run, children in await asyncio.gather(*(self._load(run, specs) for run in next_up)):
-                run.context = "" if lines else context.decode()
-                lines.append(msgspec.json.encode(run))
-                ids += children
-        return b"\n".join([msgspec.json.encode(Header(FORMAT, VERSION, len(lines))), *lines, b""])
+            loading = (self._load(run, specs, at + n < len(roots)) for n, run in enumerate(next_up))
+            loaded = await asyncio.gather(*loading)
+            ids += (child for _, children in loaded for child in children)
+            at += len(wanted)
+            yield [run for run, _ in loaded]
 
     async def fork(self, run_id: str, turn: int | None, blocks: list[dict[str, Any]] | None) -> ExportedRun:
         """A new run with this one's first `turn` replies and their results."""
         doc = await self._runs.get(run_id)
         if doc.items or doc.config.program:
             raise no_model(run_id)
-        run, _ = await self._load(doc, {})
-        run.context = (await self._runs.context(doc)).decode()
+        run, _ = await self._load(doc, {}, with_context=True)
         _cut_back(run, turn, blocks)
         return run
 
-    async def _load(self, run: RunDoc, specs: dict[str, bytes]) -> tuple[ExportedRun, list[str]]:
+    async def _load(
+        self, run: RunDoc, specs: dict[str, bytes], with_context: bool
+    ) -> tuple[ExportedRun, list[str]]:
         """And its children's ids. Lists only grow and past rounds never change, so one small snapshot
         fixes it."""
         link, run_id = self._link, run.id
         while True:
             tip = run.round
-            [doc], [tip_doc, turn_doc], [messages], [events], inbox = await link.snapshot(
+            [doc], [tip_doc, turn_doc], [messages], [events], inbox, marks = await link.snapshot(
                 ("HGET", keys.run(run_id), "run"),
                 ("HMGET", engine_keys.round(tip), "round", "body"),
                 ("LLEN", keys.log(run_id)),
                 ("LLEN", keys.events(run_id)),
                 ("LRANGE", keys.inbox(run_id), 0, -1),
+                ("HKEYS", keys.run(run_id)),
             )
             run = read_run(doc) if doc else await self._runs.get(run_id)
             if run.round == tip:
@@ -90,7 +98,7 @@ class Exports:
         exported_rounds, log, stored_events, children = await asyncio.gather(
             self._with_values(rounds),
             self._runs.log(run_id, 0, int(messages)),
-            link.items(keys.events(run_id), 0, int(events)),
+            self._events(run_id, int(events)),
             link.items(keys.children(run_id), 0)
             if run.items or any(job.child for r in rounds for job in r.calls)
             else _nothing(),
@@ -102,12 +110,22 @@ class Exports:
             inbox=list(map(msgspec.Raw, inbox)),
             events=list(map(msgspec.Raw, stored_events)),
             rounds=exported_rounds,
+            context=(await self._runs.context(run)).decode() if with_context else "",
+            marks=[mark.decode() for mark in marks if len(mark) == len(request_id("once"))],
         )
         if items := exported.run.items:
             del children[items.total :]
             exported.prompts = [prompt.decode() for prompt in prompts[len(children) - items.started :]]
             items.started = len(children)
         return exported, [child.decode() for child in children]
+
+    async def _events(self, run_id: str, count: int) -> list[bytes]:
+        found: list[bytes] = []
+        while len(found) < count:
+            found += await self._runs.stored_events(
+                run_id, len(found), min(count - len(found), 1000)
+            ) or _gone(run_id)
+        return found
 
     async def _with_values(self, rounds: list[WholeRound]) -> list[ExportedRound]:
         jobs = [job for whole in rounds for job in (*whole.calls, whole.turn)]
@@ -126,6 +144,9 @@ class Exports:
             fill("media", "attachments", [job for job in jobs if job.media]),
             fill("traceback", "traceback", [job for job in jobs if job.failure or job.failures]),
         )
+        answers = await excerpts.resolve(
+            self._link, [whole.round.id for whole in rounds], [t[1] for t in texts]
+        )
         return [
             ExportedRound(
                 id=found.id,
@@ -139,9 +160,13 @@ class Exports:
                 calls=[exported[job.id] for job in calls],
                 turn=exported[turn.id],
             )
-            for (found, calls, turn), (plan, answer) in zip(rounds, texts, strict=True)
+            for (found, calls, turn), (plan, _), answer in zip(rounds, texts, answers, strict=True)
             if found.memo
         ]
+
+
+def _gone(run_id: str) -> list[bytes]:
+    raise no_run(run_id)
 
 
 async def _nothing() -> list[bytes]:
@@ -168,6 +193,7 @@ def _cut_back(run: ExportedRun, turn: int | None, blocks: list[dict[str, Any]] |
         [],
         [msgspec.Raw(dump(blocks))] if blocks else [],
     )
+    run.marks = []
     for kept in run.rounds:
         kept.id = new_id()
     for kept in run.rounds:

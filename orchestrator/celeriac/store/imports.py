@@ -1,8 +1,10 @@
 """Putting exported runs into Redis, in steps of bounded size. `lua/imports.lua` is the other half."""
 
 import asyncio
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +19,7 @@ from celeriac.store.schema import JobDoc, RoundDoc, RunDoc, new_id, tags_of
 from celeriac.store.spec import digest_of, read_spec
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine import pieces
+from celeriac_workers.engine.keys import Key
 from celeriac_workers.engine.op import MOST_BLOBS, Op, Refused
 from celeriac_workers.engine.schema import Kind, job_field
 
@@ -24,6 +27,7 @@ _STEP_BYTES = 1_000_000
 _IN_FLIGHT_OPS, _IN_FLIGHT_BYTES = 500, 8_000_000
 _WAITS = ("approval", "lost", "sleep", "deferred", "agent")
 _encode = msgspec.json.encode
+Origin = Literal["new", "moving", "kept"]
 
 
 class Imports:
@@ -33,23 +37,63 @@ class Imports:
     async def restore(self, family: list[ExportedRun], moving: bool = False) -> None:
         """With `moving`, the runs were in this Redis already: they keep their age, and fit even if it
         is full."""
+
+        async def send(steps: _Steps) -> None:
+            await self._send(itertools.chain(*map(steps.of, family)), moving)
+            await self._send(steps.closing(), moving)
+
+        try:
+            await self._when_free(family[0].run.id, send, "moving" if moving else "new")
+        except Refused as refusal:
+            raise _conflict(refusal) from None
+
+    async def bring_back(
+        self,
+        root: str,
+        load: Callable[[], AsyncIterator[list[ExportedRun]]],
+        is_current: Callable[[], Awaitable[bool]],
+    ) -> bool:
+        """From history. It is asked whether what it gave `is_current` once the id is held here, so a run
+        that is deleted or replaced meanwhile stays so. False if it is deleted."""
+
+        async def send(steps: _Steps) -> None:
+            try:
+                async for some in load():
+                    await self._send(itertools.chain(*map(steps.of, some)), True)
+                if await is_current():
+                    await self._send(steps.closing(), True)
+            finally:
+                with contextlib.suppress(Refused):  # It does nothing to an import that has finished.
+                    await self._link.call(ops.give_up_import(importer=steps.importer))
+
+        try:
+            await self._when_free(root, send, "kept")
+        except Refused as refusal:
+            if refusal.why == "round_exists" or (refusal.why == "exists" and refusal.detail != root):
+                raise _conflict(refusal) from None
+            return refusal.why != "deleted"
+        return True
+
+    async def _when_free(
+        self, root: str, send: Callable[["_Steps"], Awaitable[None]], origin: Origin
+    ) -> None:
         await self._link.wait_until_usable()
         while True:
             try:
-                await self._send(_steps(family, ops.Importer(family[0].run.id, new_id()), moving), moving)
+                await send(_Steps(ops.Importer(root, new_id()), origin))
                 break
             except Refused as refusal:
                 if refusal.why != "busy":
-                    raise _conflict(refusal) from None
+                    raise
                 await asyncio.sleep(0.05)
             finally:
                 await self._link.client.finish_chores()
         await self._link.connections.broker.flush()
 
-    async def _send(self, steps: Iterator[Op[None]], moving: bool) -> None:
+    async def _send(self, steps: Iterator[Op[None]], fits_anyway: bool) -> None:
         in_flight, size = [], 0
         for step in steps:
-            step.new_work &= not moving
+            step.new_work &= not fits_anyway
             in_flight.append(self._link.client.call(step, self._link.patient))
             size += step.size
             if len(in_flight) >= _IN_FLIGHT_OPS or size >= _IN_FLIGHT_BYTES:
@@ -126,40 +170,52 @@ def _is_whole(stored: ExportedRound) -> bool:
     return stored.id.isascii() and stored.id.isalnum() and bool(stored.plan) == bool(stored.calls)
 
 
-def _steps(family: list[ExportedRun], importer: ops.Importer, moving: bool) -> Iterator[Op[None]]:
-    depths: dict[str | None, int] = {}
-    for run in family:
-        facts, spec = run.run, bytes(run.spec)
+class _Steps:
+    def __init__(self, importer: ops.Importer, origin: Origin) -> None:
+        self.importer, self._origin = importer, origin
+        self._depths: dict[str | None, int] = {}
+        self._shown: list[tuple[str, int, bool]] = []
+
+    def of(self, run: ExportedRun) -> Iterator[Op[None]]:
+        """Parents must come first."""
+        facts, spec, importer = run.run, bytes(run.spec), self.importer
         doc = RunDoc(**msgspec.structs.asdict(facts), round=run.rounds[-1].id, turn=len(run.rounds) - 1)
         doc.id, doc.tags = "", tags_of(facts.tenant, facts.labels)
-        if depths:
-            doc.root, doc.depth = importer.root, depths[facts.parent] + 1
+        if self._depths:
+            doc.root, doc.depth = importer.root, self._depths[facts.parent] + 1
             yield ops.import_child(importer=importer, id=facts.id, run=doc, spec=spec)
         else:
             doc.parent = doc.call = doc.item = None  # A sub-agent that is exported alone stands alone.
             doc.items = doc.items and replace(doc.items, counts={})  # Each item adds itself.
+            doc.copy, doc.recorded = ("kept", True) if self._origin == "kept" else (None, False)
+            context, takes_over = run.context.encode() or None, self._origin == "moving"
             yield ops.begin_import(
-                importer=importer, run=doc, spec=spec, context=run.context.encode() or None, takes_over=moving
+                importer=importer, run=doc, spec=spec, context=context, takes_over=takes_over
             )
-        depths[facts.id] = doc.depth
+        self._depths[facts.id] = doc.depth
+        self._shown.append((facts.id, facts.updated, facts.status.has_ended))
         for key, items in ((keys.log, run.log), (keys.inbox, run.inbox), (keys.events, run.events)):
             for at, part in _slices(list(map(bytes, items))):
                 yield ops.import_items(importer=importer, id=facts.id, key=key.name, at=at, items=part)
-        for at, part in _slices([prompt.encode() for prompt in run.prompts]):
-            first = at + (facts.items.started if facts.items else 0)
-            fields = list(map(str, range(first, first + len(part))))
-            yield ops.import_fields(
-                importer=importer, key=keys.prompts.name, round=facts.id, fields=fields, values=part
-            )
+        prompts = enumerate(run.prompts, facts.items.started if facts.items else 0)
+        yield from _fields(importer, keys.prompts, facts.id, {str(at): text.encode() for at, text in prompts})
+        yield from _fields(importer, keys.run, facts.id, {mark: b"1" for mark in run.marks if len(mark) > 16})
         for turn, stored in enumerate(run.rounds):
             yield from _round_steps(importer, facts, turn, stored, stored is run.rounds[-1])
-    for run in reversed(family):
-        yield ops.show_imported(
-            importer=importer, id=run.run.id, ended_at=run.run.updated if moving else None
+
+    def closing(self) -> Iterator[Op[None]]:
+        for run_id, updated, _ in reversed(self._shown):
+            ended_at = None if self._origin == "new" else updated
+            yield ops.show_imported(importer=self.importer, id=run_id, ended_at=ended_at)
+        yield from (ops.revive(id=run_id) for run_id, _, has_ended in reversed(self._shown) if not has_ended)
+
+
+def _fields(importer: ops.Importer, key: Key, subject: str, fields: dict[str, bytes]) -> Iterator[Op[None]]:
+    names = list(fields)
+    for at, part in _slices(list(fields.values())):
+        yield ops.import_fields(
+            importer=importer, key=key.name, subject=subject, fields=names[at : at + len(part)], values=part
         )
-    for run in reversed(family):
-        if not run.run.status.has_ended:
-            yield ops.revive(id=run.run.id)
 
 
 def _round_steps(
@@ -186,21 +242,14 @@ def _round_steps(
         memo=stored.memo,
         reply_at=stored.reply_at,
         ungathered=stored.ungathered,
+        decided=any(job.decisions for job in calls),
         revived=0 if is_newest and not run.status.has_ended else None,
         **round_figures(calls),
     )
     yield ops.import_round(importer=importer, id=run.id, at=turn, round=stored.id, doc=_encode(doc))
     jobs = {job_field(job.index): _encode(job) for job in (*calls, body)}
-    for key, fields in ((engine_keys.round, jobs), (engine_keys.data, data)):
-        names = list(fields)
-        for at, part in _slices(list(fields.values())):
-            yield ops.import_fields(
-                importer=importer,
-                key=key.name,
-                round=stored.id,
-                fields=names[at : at + len(part)],
-                values=part,
-            )
+    yield from _fields(importer, engine_keys.round, stored.id, jobs)
+    yield from _fields(importer, engine_keys.data, stored.id, data)
 
 
 def _job(exported: ExportedJob, index: int | None, data: dict[str, bytes]) -> JobDoc:

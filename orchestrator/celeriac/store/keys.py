@@ -29,7 +29,7 @@ index = Key("index", "sorted")
 ids = Key("ids", "sorted")
 """All runs, for finding one by the start of its id."""
 ended = Key("ended", "sorted")
-"""Top-level runs that have ended, by when."""
+"""Top-level runs that have ended, by when, unless history has them as they are."""
 warming = Key("warming", "hash")
 """Digest -> the sub-agent that is filling the prompt cache, or until when it is filled."""
 tenants = Key("tenants", "hash")
@@ -56,3 +56,7 @@ requests = Key("requests", "hash")
 """By a batch's round: a place -> its request, until the API has the batch."""
 batched = Key("batched", "hash")
 """By a batch's round: a place -> its turn, until its result is delivered."""
+recorded = Key("recorded", "sorted")
+"""Top-level runs that history may hold: by their last use, or at the far end while its copy is behind."""
+forgotten = Key("forgotten", "sorted")
+"""Top-level runs that are deleted here and not yet in history, by when."""

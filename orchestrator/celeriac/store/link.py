@@ -15,7 +15,9 @@ _COMMANDS_AT_ONCE = 1000
 
 
 def no_run(run_id: str) -> NotFound:
-    return NotFound(f"There is no run {run_id!r}. It may be pruned, or under another app name or Redis.")
+    return NotFound(
+        f"There is no run {run_id!r}. It may be pruned, or under another app name, Redis or history."
+    )
 
 
 class Link:
@@ -35,6 +37,8 @@ class Link:
             patient,
             usable,
         )
+        self.bring_back: Callable[[str], Awaitable[bool]] | None = None
+        """Asked for a run that Redis lacks. True if it has it now."""
         self.now = 0
         """Redis's clock at the last read."""
 
@@ -49,9 +53,12 @@ class Link:
         try:
             return await (client or self.client).call(op, self.patient)
         except Refused as refusal:
-            if refusal.why == "missing":
-                raise no_run(refusal.detail) from None
-            raise
+            if refusal.why != "missing":
+                raise
+            missing = refusal.detail
+        if not (self.bring_back and await self.bring_back(missing)):
+            raise no_run(missing)
+        return await self.call(op, client)
 
     async def change(self, op: Op[T]) -> T:
         """Also waits for the replicas, and for all that follows from it: the caller may exit right after."""

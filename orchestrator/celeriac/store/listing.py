@@ -74,6 +74,10 @@ class Listing:
                 highest = _bound(min(float(page[-1]), float(highest) - 1)) if page else highest
         return list(found)
 
+    async def ids_from(self, prefix: str, limit: int) -> list[str]:
+        found = await self._link.names("ZRANGE", keys.ids(), f"[{prefix}", "+", "BYLEX", "LIMIT", 0, limit)
+        return [run_id for run_id in found if run_id.startswith(prefix)]
+
     async def _in_all(self, ids: list[str], indexes: list[str]) -> list[tuple[float, str]]:
         ranked = [(0.0, run_id) for run_id in ids]
         for index in indexes:

@@ -46,8 +46,10 @@ def start(
     spec: bytes,
     messages: list[bytes],
     context: bytes | None,
+    unchecked: bool = False,
 ) -> Taken | None:
-    """Refused with `busy` while a run of that id is being imported or removed."""
+    """Refused with `busy` while a run of that id is being imported or removed, and with `history` if
+    there is one, and the id is `unchecked` against it."""
 
 
 @op("subagents.start")
@@ -152,7 +154,9 @@ def configure(*, claim: ClaimRef, model: str, params: str) -> None: ...
 
 
 @op("turn.append")
-def append(*, claim: ClaimRef, at: int, inbox: int, message: bytes) -> None: ...
+def append(
+    *, claim: ClaimRef, at: int, inbox: int, message: bytes, excerpts: dict[str, str] | None
+) -> None: ...
 
 
 @op("turn.stream")
@@ -172,6 +176,8 @@ def commit(
     messages: list[bytes],
     plan: bytes | None,
     state: bytes | None,
+    excerpts: dict[str, str] | None,
+    pack_events: bool,
     answer: bytes | None,
     failure: str | None,
 ) -> None: ...
@@ -230,7 +236,7 @@ def prune_among(*, ids: list[str], age: float, status: str | None) -> Pruned: ..
 
 
 @op("prune.delete")
-def delete(*, id: str) -> Pruned:
+def delete(*, id: str, in_history: bool) -> Pruned:
     """`seen` while it is still there. Refused with `sub_agent`."""
 
 
@@ -243,7 +249,7 @@ class Importer(Struct):
 def begin_import(
     *, importer: Importer, run: RunDoc, spec: bytes, context: bytes | None, takes_over: bool
 ) -> None:
-    """Refused with `exists` or `busy`. The steps below are then refused with `abandoned`."""
+    """Refused with `exists`, `busy` or `deleted`. The steps below are then refused with `abandoned`."""
 
 
 @op("imports.add_child", new_work=True)
@@ -262,12 +268,16 @@ def import_round(*, importer: Importer, id: str, at: int, round: str, doc: bytes
 
 @op("imports.add_fields", new_work=True)
 def import_fields(
-    *, importer: Importer, key: str, round: str, fields: list[str], values: list[bytes]
+    *, importer: Importer, key: str, subject: str, fields: list[str], values: list[bytes]
 ) -> None: ...
 
 
 @op("imports.show", new_work=True)
 def show_imported(*, importer: Importer, id: str, ended_at: int | None) -> None: ...
+
+
+@op("imports.give_up")
+def give_up_import(*, importer: Importer) -> None: ...
 
 
 @op("imports.revive")
@@ -325,3 +335,31 @@ def record_batch(*, claim: ClaimRef, api_id: str) -> None: ...
 def deliver(
     *, claim: ClaimRef, places: list[int], usages: list[dict[str, float]], replies: list[bytes]
 ) -> None: ...
+
+
+class Copying(Struct):
+    now: int
+    passed: int
+    """So many cannot be copied now."""
+    taken: list[tuple[str, int]] = []
+    """Each root, and when it ended."""
+
+
+@op("history.take")
+def take_ended(*, token: str, skip: int) -> Copying: ...
+
+
+@op("history.confirm")
+def confirm_copies(*, token: str, ids: list[str], after: float) -> None: ...
+
+
+@op("history.rest")
+def rest_mover(*, left: int, retain_in: float | None) -> None: ...
+
+
+@op("history.prune")
+def prune_recorded(*, ids: list[str]) -> Pruned: ...
+
+
+@op("history.forgot")
+def clear_forgotten(*, ids: list[str], at: int) -> None: ...

@@ -13,7 +13,13 @@ from celeriac_workers.engine.op import Refused
 _AT_ONCE = 100
 
 
+def not_alone(run_id: str, root: str) -> InvalidInput:
+    return InvalidInput(f"Run {run_id} is a sub-agent's. Delete the run {root}.")
+
+
 class Removal:
+    in_history = False
+
     def __init__(self, link: Link, runs: Runs, listing: Listing) -> None:
         self._link, self._runs, self._listing = link, runs, listing
 
@@ -31,19 +37,22 @@ class Removal:
         return pruned
 
     async def delete(self, run_id: str) -> None:
+        await self._delete_here(run_id)
+
+    async def _delete_here(self, run_id: str) -> None:
         try:
             for attempt in itertools.count():  # One step stops it, and a later one finds it stopped.
-                if not (await self._link.change(ops.delete(id=run_id))).seen:
+                if not (await self._link.change(ops.delete(id=run_id, in_history=self.in_history))).seen:
                     return
                 await asyncio.sleep(0.05 * (attempt > 1))
         except Refused as refusal:
-            raise InvalidInput(f"Run {run_id} is a sub-agent's. Delete the run {refusal.detail}.") from None
+            raise not_alone(run_id, refusal.detail) from None
 
     async def delete_all(self, wanted: Filter) -> int:
         deleted = 0
         for ids in await self._slices(wanted):
             roots = [run.id for run in await self._runs.many(ids) if not run.parent]
-            await asyncio.gather(*map(self.delete, roots))
+            await asyncio.gather(*map(self._delete_here, roots))
             deleted += len(roots)
         return deleted
 

@@ -10,6 +10,7 @@ from celeriac.store.audit.audit import Audit
 from celeriac.store.batches import Batches
 from celeriac.store.budgets import Budgets
 from celeriac.store.calls import Calls
+from celeriac.store.copies import Copies
 from celeriac.store.export_format import ExportedRun
 from celeriac.store.exports import Exports
 from celeriac.store.fleet import Fleet
@@ -39,7 +40,7 @@ class RunStore:
     def __init__(self, connections: Connections, impatient: "RunStore | None" = None) -> None:
         self.connections = connections
         self._migration: Migration = impatient._migration if impatient else Migration(connections)
-        self._link = link = Link(connections, impatient is not None, self._migration.wait_until_done)
+        self.link = link = Link(connections, impatient is not None, self._migration.wait_until_done)
         self.runs, self.calls, self.turns, self.fleet = Runs(link), Calls(link), Turns(link), Fleet(link)
         self.maps, self.batches = Maps(link, self.runs), Batches(link)
         self.approvals, self.budgets = Approvals(link, self.runs, self.calls, self.maps), Budgets(link)
@@ -47,24 +48,31 @@ class RunStore:
         self.accounts, self.audit = Accounts(link), Audit(link)
         self.listing = Listing(link, self.runs)
         self.removal, self.tenants = Removal(link, self.runs, self.listing), Tenants(link)
-        self.patient: RunStore = self if impatient else RunStore(connections, self)
+        self.copies = Copies(link)
+        self.patient: RunStore = self if impatient else self._make_patient()
+
+    def _make_patient(self) -> "RunStore":
+        return RunStore(self.connections, self)
 
     @property
     def now(self) -> int:
         """Redis's clock at the last read."""
-        return self._link.now
+        return self.link.now
 
     async def wait_until_usable(self) -> None:
-        await self._link.wait_until_usable()
+        await self.link.wait_until_usable()
 
     async def schedule(self, round_id: str, scope: str, job: Member, given: bytes, delay: float) -> None:
         """A job that stands alone. The same `round_id` twice makes one."""
         request = engine_ops.open_alone(round=round_id, scope=scope, member=job, input=given, delay=delay)
-        await Link(self.connections, self._link.patient).change(request)
+        await Link(self.connections, self.link.patient).change(request)
 
     async def start(self, start: Start) -> None:
-        if not await self._migration.start_meanwhile(start, self._link.patient):
+        if not await self._migration.start_meanwhile(start, self.link.patient):
             await self.runs.start(start)
+
+    async def import_family(self, family: list[ExportedRun]) -> None:
+        await self.imports.restore(family)
 
 
 def read_export(text: str) -> list[ExportedRun]:

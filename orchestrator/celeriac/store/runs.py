@@ -11,8 +11,8 @@ import msgspec
 
 from celeriac import events, inputs
 from celeriac.claude.reply import dump
-from celeriac.errors import Conflict, InvalidInput
-from celeriac.store import keys, ops
+from celeriac.errors import ConfigError, Conflict, InvalidInput
+from celeriac.store import excerpts, keys, ops, packed_events
 from celeriac.store.link import Link
 from celeriac.store.ops import NewRun as NewRun
 from celeriac.store.records import Status
@@ -38,6 +38,8 @@ class Start:
     context: bytes = b""
     root_task: str | None = None
     parent_task: str | None = None
+    unchecked: bool = False
+    """Its id is the caller's, and has not been looked for in history."""
 
 
 class State(NamedTuple):
@@ -62,10 +64,17 @@ class Runs:
             spec=start.spec,
             messages=start.messages,
             context=start.context or None,
+            unchecked=start.unchecked,
         )
         while True:
-            with contextlib.suppress(Refused):
+            try:
                 return check_same_start(start, await self._link.change(request))
+            except Refused as refusal:
+                if refusal.why == "history":
+                    raise ConfigError(
+                        f"The workers keep a history, which may hold the id {start.id!r}. Give this process "
+                        "their history= or CELERIAC_HISTORY."
+                    ) from None
             await asyncio.sleep(0.05)  # A run of that id is being removed or imported.
 
     async def start_sub_agent(self, claim: Claim[Any], start: Start) -> None:
@@ -113,10 +122,6 @@ class Runs:
         counts = await self._link.values([("ZCARD", keys.index(f"*:{status}")) for status in Status])
         return dict(zip(Status, map(int, counts), strict=True))
 
-    async def ids_from(self, prefix: str, limit: int) -> list[str]:
-        found = await self._link.names("ZRANGE", keys.ids(), f"[{prefix}", "+", "BYLEX", "LIMIT", 0, limit)
-        return [run_id for run_id in found if run_id.startswith(prefix)]
-
     async def children(self, run_id: str, newest: int | None = None) -> list[RunDoc]:
         key = keys.children(run_id)
         ids = await (
@@ -138,17 +143,21 @@ class Runs:
 
     async def events(self, run_id: str, after: int, count: int = _EVENTS_AT_ONCE) -> list[events.Event]:
         """The next few."""
-        stored = await self._link.values([("LRANGE", keys.events(run_id), after, after + count - 1)])
+        stored = await self.stored_events(run_id, after, count)
         found = [events.read(position, event) for position, event in enumerate(stored, after + 1)]
         # Arguments are stored once, with their call.
         calls = [event for event in found if isinstance(event, events.CallQueued | events.CallWaiting)]
-        places = (place_of(call.call_id.partition("~")[0]) for call in calls)
+        places = [place_of(call.call_id.partition("~")[0]) for call in calls]
         given = await self._link.values(
             [("HGET", engine_keys.data(at), pieces.field("in", field, 0)) for at, field in places]
         )
+        given = await excerpts.resolve(self._link, [at for at, _ in places], given)
         for call, arguments in zip(calls, given, strict=True):
             call.arguments = json.loads(arguments or b"null")
         return found
+
+    async def stored_events(self, run_id: str, after: int, count: int) -> list[bytes]:
+        return await packed_events.read(self._link, run_id, after, count)
 
     async def count_events(self, run_id: str) -> int:
         return int(await self._link.value("LLEN", keys.events(run_id)))

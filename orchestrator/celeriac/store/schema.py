@@ -120,6 +120,9 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     """With either, it and its sub-agents are out of sight."""
     task: str | None = None
     """The job of the `agent.s()` task that waits for it."""
+    copy: str | None = None
+    recorded: bool = False
+    """See `history.lua`. History may hold it, in this state or an earlier one."""
     feed: Feed | None = None
     item: int | None = None
     counted: str | None = None
@@ -149,6 +152,8 @@ class RoundDoc(Round, omit_defaults=True, kw_only=True):
     revived: int | None = None
     interrupted: int | None = None
     """How far `resume.lua` and `interrupt.lua` have come."""
+    decided: bool = False
+    """Some of its calls have decisions."""
     batch: Batch | None = None
 
 

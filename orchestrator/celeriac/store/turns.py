@@ -1,14 +1,16 @@
 """A turn's reads and writes. Each write carries the turn's claim."""
 
 import asyncio
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from celeriac.claude.context import Memo
-from celeriac.store import keys, ops
+from celeriac.store import excerpts, keys, ops, packed_events
 from celeriac.store.link import Link
 from celeriac.store.ops import Report as Report
 from celeriac.store.ops import TurnGrant as TurnGrant
 from celeriac.store.spec import Spec, read_spec
+from celeriac_workers.engine import pieces
 from celeriac_workers.engine.claims import Claim
 
 TurnClaim = Claim[TurnGrant]
@@ -31,11 +33,14 @@ class Turns:
     def configure(self, claim: TurnClaim, model: str, params: str) -> None:
         self._link.client.send(ops.configure(claim=claim.ref, model=model, params=params))
 
-    def append(self, claim: TurnClaim, message: bytes) -> asyncio.Future[None]:
-        """Store the user message that holds the round's results and the inbox."""
+    def append(self, claim: TurnClaim, message: bytes, results: Mapping[int, bytes]) -> asyncio.Future[None]:
+        """Store the user message that holds the inbox and the round's results, some of which are whole."""
         grant = claim.grant
+        shown = _locate(message, grant.log_length, "out", results.items())
         return self._link.client.call(
-            ops.append(claim=claim.ref, at=grant.log_length, inbox=len(grant.inbox), message=message)
+            ops.append(
+                claim=claim.ref, at=grant.log_length, inbox=len(grant.inbox), message=message, excerpts=shown
+            )
         )
 
     async def stream(self, claim: TurnClaim, report: Report) -> None:
@@ -56,8 +61,13 @@ class Turns:
         answer: bytes | None = None,
         failure: str | None = None,
         log_length: int,
+        inputs: Sequence[bytes] = (),
+        streamed: Mapping[str, str] | None = None,
     ) -> None:
-        """Store the reply. That settles the claim, and lets the calls of `round_id` go out."""
+        """Store the reply. That settles the claim, and lets the calls of `round_id` go out.
+
+        `inputs` are theirs, and `streamed` is what its events have said. Neither is kept twice.
+        """
         await self._link.call(
             ops.commit(
                 claim=claim.ref,
@@ -72,6 +82,8 @@ class Turns:
                 answer=answer,
                 failure=failure,
                 log_length=log_length,
+                excerpts=_locate(messages[0], log_length, "in", enumerate(inputs)) if inputs else None,
+                pack_events=bool(streamed and messages and streamed == packed_events.spoken(messages[0])),
             )
         )
 
@@ -83,3 +95,8 @@ class Turns:
 
     def report_progress(self, claim: Claim[Any], message: str) -> None:
         self._link.client.send(ops.progress(claim=claim.ref, message=message))
+
+
+def _locate(message: bytes, at: int, name: str, values: Iterable[tuple[int, bytes]]) -> dict[str, str] | None:
+    long = ((pieces.field(name, str(n)), v) for n, v in values if excerpts.SHORTEST <= len(v) <= pieces.FIRST)
+    return excerpts.locate(message, at, long) or None

@@ -28,6 +28,9 @@ class Harness(contextlib.ExitStack):
         self.claude = self.enter_context(ScriptedClaude(script))
         self.callback(setattr, app.registry, "client", app.registry.client)
         app.registry.client = self.claude.client
+        if (history := app.registry.history) and not history.url.startswith("sqlite"):
+            self.callback(setattr, app.registry, "history", history)  # A server may be the real one.
+            app.registry.history = None
         self.enter_context(app.connected_to(redis_url))
         if killable:
             self._fork_worker()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -25,14 +26,15 @@ class Conversation(contextlib.ExitStack):
         super().__init__()
         self._store, self._claim = store, claim
         self._unstored: bytes | None = None
+        self._results: dict[int, bytes] = {}
 
     async def load(self, spec: Spec) -> Context:
         store, claim, grant, memo = self._store, self._claim, self._claim.grant, self._claim.grant.memo
         log = grant.log or await store.runs.log(claim.scope, memo.context_at, grant.log_length)
-        blocks = []
+        blocks: list[dict[str, Any]] = []
         if grant.calls:
             round_id, most = place_of(claim.job)[0], grant.config.results_bytes
-            blocks = await gather(
+            blocks, self._results = await gather(
                 store, round_id, grant.turn, most, grant.plan, grant.docs, grant.outputs, memo.hold_inbox
             )
         for sent in grant.inbox:
@@ -42,7 +44,7 @@ class Conversation(contextlib.ExitStack):
         if blocks:
             log.append(user_message(blocks))
             if grant.inbox or len(log[-1]) > _SMALL_MESSAGE:
-                await store.turns.append(claim, log[-1])
+                await store.turns.append(claim, log[-1], self._results)
             else:  # Results alone would come out the same on another attempt, so they can wait for the reply.
                 self._unstored = log[-1]
                 self.callback(asyncio.get_running_loop().call_later(_STORE_WITHIN, self.store).cancel)
@@ -55,5 +57,6 @@ class Conversation(contextlib.ExitStack):
     def store(self) -> None:
         """Ahead of the turn's next write."""
         if self._unstored:
-            self._store.turns.append(self._claim, self._unstored).add_done_callback(telemetry.log_if_failed)
+            storing = self._store.turns.append(self._claim, self._unstored, self._results)
+            storing.add_done_callback(telemetry.log_if_failed)
         self._unstored = None

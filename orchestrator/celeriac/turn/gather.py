@@ -8,7 +8,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -38,6 +38,12 @@ class Outcome:
     left_out: int = 0
 
 
+class Gathered(NamedTuple):
+    blocks: list[dict[str, Any]]
+    whole: dict[int, bytes]
+    """By their call's index: the results that may be in the blocks uncut."""
+
+
 async def gather(
     store: RunStore,
     round_id: str,
@@ -47,7 +53,7 @@ async def gather(
     docs: Sequence[bytes] = (),
     outputs: Sequence[bytes] = (),
     results_only: bool = False,
-) -> list[dict[str, Any]]:
+) -> Gathered:
     """`docs` and `outputs` are the round's, where the caller has them already. `results_only`: the API
     takes no other block in this message."""
     uses = read_plan(plan)
@@ -63,7 +69,12 @@ async def gather(
             blocks.append(_for_code(use.id, job, await store.calls.value(job, "out") if room >= 0 else None))
         else:
             blocks.append(next(results))
-    return _set_apart(blocks, results_only)
+    whole = {
+        at: one.head
+        for at, one in enumerate(outcomes)
+        if len(one.head) == one.job.size and not one.job.failure
+    }
+    return Gathered(_set_apart(blocks, results_only), whole)
 
 
 async def _heads(store: RunStore, jobs: list[JobDoc], uses: Plan, most_bytes: int) -> list[bytes]:

@@ -77,6 +77,11 @@ class Relay:
         usage = {} if is_counted else self._tariff.tally(self._reply.usage, self._reply.model)
         return Report(self._serial, usage, news if self._early else [], self._reply.request_id)
 
+    def streamed(self) -> dict[str, str] | None:
+        """What the reply's events have said, unless that is too little to be worth packing."""
+        said = {kind: "".join(parts) for kind, parts in self._reply.streamed.items()}
+        return said if self._early and (self._serial > 2 or sum(map(len, said.values())) > 200) else None
+
     async def flush(self) -> None:
         if self._reply.usage or self._reply.blocks or self._reply.request_id:
             await self._store.turns.stream(self._claim, self.report())

@@ -108,7 +108,9 @@ class _Turn(contextlib.ExitStack):
                 self._next.start_over()
             await self._members.read_keys(planner)
             round_id = self._next.send(zip(planner.members, planner.inputs, strict=True))
-            return await self.commit(memo, said, round_id, calls=len(planner.members), plan=dump_plan(plan))
+            return await self.commit(
+                memo, said, round_id, calls=len(planner.members), plan=dump_plan(plan), inputs=planner.inputs
+            )
         if step.then != "finish":
             return await self.commit(memo, said, failure=step.reason)
         output, asked = self._setup.output, self._claim.grant.memo.corrections
@@ -142,6 +144,7 @@ class _Turn(contextlib.ExitStack):
             list(filter(None, said)),
             round_id=round_id or new_id(),
             log_length=self.exchange.request.context.end,
+            streamed=self.exchange.relay.streamed(),
             **outcome,
         )
         return Settled("FAILURE", "RunFailed") if outcome.get("failure") else Settled()

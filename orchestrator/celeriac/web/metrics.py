@@ -23,11 +23,19 @@ class RunMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         with contextlib.suppress(CeleriacError):  # Flower's own metrics still go out while Redis is away.
             yield from engine_loop.wait(_gauges(self._app.store))
+            if self._app.registry.history:
+                lag = engine_loop.wait(self._app.store.copies.lag())
+                yield GaugeMetricFamily(
+                    "celeriac_history_waiting", "Ended runs that are not copied yet", lag.runs
+                )
+                yield GaugeMetricFamily(
+                    "celeriac_history_lag_seconds", "Since the oldest of them ended", lag.seconds
+                )
             yield from engine_loop.wait(_counters(self._app.store))
 
 
 async def _gauges(store: RunStore) -> list[Metric]:
-    runs = GaugeMetricFamily("celeriac_runs", "Stored runs", labels=["status"])
+    runs = GaugeMetricFamily("celeriac_runs", "Runs in Redis", labels=["status"])
     for status, count in (await store.runs.count_by_status()).items():
         runs.add_metric([status], int(count))
     depth = GaugeMetricFamily(

@@ -85,5 +85,5 @@ class Connections:
         )
         if not profile.is_child:
             rescuer = Rescuer(self.client, self.channels, self.broker.depth)
-            self._rescuer = spawn(rescuer.run(claimant.id, self.handlers.retention))
+            self._rescuer = spawn(rescuer.run(claimant.id, self.handlers.upkeep()))
         return claimant

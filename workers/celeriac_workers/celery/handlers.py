@@ -43,4 +43,5 @@ class Handlers:
     """A worker takes no job before this returns."""
     close: Callable[[], None]
     """When a worker's process ends."""
-    retention: float | None
+    upkeep: Callable[[], dict[str, Any]]
+    """What the rescuer passes to the hook `sweep`."""

@@ -1,6 +1,6 @@
 """The engine's ops. Each is in the file of `lua/ops/` that its name starts with."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
@@ -205,7 +205,8 @@ class Survey(Struct):
 
 
 @op("rescue.survey")
-def survey(*, claimant: str, retention: float | None) -> Survey: ...
+def survey(*, claimant: str, upkeep: dict[str, Any]) -> Survey:
+    """`upkeep` is for the layer above."""
 
 
 @op("rescue.resend")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from celeriac_workers.engine import ops
 from celeriac_workers.engine.channels import Channels
@@ -19,13 +20,13 @@ class Rescuer:
         self._elected, self._next_look = False, 0.0
         self._called = asyncio.Event()
 
-    async def run(self, claimant: str, retention: float | None) -> None:
+    async def run(self, claimant: str, upkeep: dict[str, Any]) -> None:
         checking: asyncio.Future[None] | None = None
         with self._channels.listening("upkeep", self._on_call):
             while True:
                 self._next_look = float("inf")  # A call can overtake the answer.
                 try:
-                    found = await self._client.call(ops.survey(claimant=claimant, retention=retention))
+                    found = await self._client.call(ops.survey(claimant=claimant, upkeep=upkeep))
                 except OpFailed as error:
                     log_once(str(error))
                     found = ops.Survey(_WATCHFUL)

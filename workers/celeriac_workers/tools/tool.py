@@ -40,6 +40,8 @@ class Rules(msgspec.Struct, omit_defaults=True):
 
 class Tool:
     delegates = False
+    stands_for: "Tool | None" = None
+    """In a replay: the tool that Claude is told of."""
 
     def __init__(self, function: Callable[..., Any], options: Options, parameters: Parameters) -> None:
         self.function, self.options, self.parameters = function, options, parameters

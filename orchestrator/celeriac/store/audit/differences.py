@@ -32,7 +32,16 @@ _OF_JOBS = (
     keys.reserved,
     keys.promised,
 )
-_OF_RUNS = (keys.index, keys.ids, keys.ended, keys.live, keys.spec_users, keys.open_items, keys.failed_items)
+_OF_RUNS = (
+    keys.index,
+    keys.ids,
+    keys.ended,
+    keys.live,
+    keys.spec_users,
+    keys.open_items,
+    keys.failed_items,
+    keys.recorded,
+)
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,9 @@ def _run_entries(run: RunDoc) -> Iterator[_Entry]:
         yield _Entry(keys.index, tag, run.id, rank, exact=True)
     yield _Entry(keys.ids, None, run.id, 0)
     yield _Entry(keys.spec_users, run.config.spec, run.id, 0)
-    if run.status.has_ended and not run.root:
+    if run.recorded:
+        yield _Entry(keys.recorded, None, run.id, run.updated if run.copy == "kept" else 9e13)
+    if run.status.has_ended and not run.root and run.copy != "kept":
         yield _Entry(keys.ended, None, run.id, run.updated)
     if run.root and not run.status.has_ended:
         yield _Entry(keys.live, run.root, run.id, 0)

@@ -81,7 +81,7 @@ approval.decide = runs.request(function(run, args)
   local question = (job.why == 'approval' or job.why == 'lost') and job.question or nil
   if decisions[args.decision](job, args) then
     for owner in runs.upwards(runs.of(job)) do owner.notice = owner.notice == 'due' and 'due' or nil end
-    job.decisions = job.decisions or {}
+    job.decisions, jobs.round(job).decided = job.decisions or {}, true
     table.insert(job.decisions, {
       decision = args.decision, by = args.by, reason = args.reason, at = clock.now, question = question,
       edit = args.arguments,

@@ -98,7 +98,10 @@ local function deliver(round, place, usage, reply)
   keys.batched(round.id):remove(place)
   local job = jobs.get(member.job)
   local run = job and runs.of(job)
-  if run and next(usage) then budget.spend(run, job, usage, {}) end
+  if run and next(usage) then
+    runs.will_change(run)
+    budget.spend(run, job, usage, {})
+  end
   if next(usage) then
     tenants.spend({agent = member.agent, tenant = member.tenant, config = {share = member.share}}, usage, {})
   end

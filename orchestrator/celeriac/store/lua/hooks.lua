@@ -6,6 +6,7 @@ local cancel = require('cancel')
 local chores = require('chores')
 local clock = require('clock')
 local events = require('events')
+local history = require('history')
 local interrupt = require('interrupt')
 local jobs = require('jobs')
 local keys = require('keys')
@@ -146,5 +147,7 @@ function hooks.rolled_back()
 end
 
 function hooks.sweep(args)
-  return args.retention and prune.expired(args.retention)
+  local upkeep = args.upkeep
+  local moves = (upkeep.history or keys.meta():doc('history')) and history.sweep(upkeep)
+  return upkeep.retention and prune.expired(upkeep.retention) or moves
 end

@@ -52,6 +52,7 @@ function imports.begin(args)
   if taken and (taken.importer == token or is_finished(args)) then return end
   if taken and taken.importer and args.takes_over then prune.remove(taken) end
   if taken then return db.refuse(runs.visible(id) and 'exists' or 'busy', id) end
+  if args.run.copy and keys.forgotten():score(id) then return db.refuse('deleted') end
   local root = put_run(id, args)
   root.importer = token
   renew(root)
@@ -81,9 +82,13 @@ imports.add_round = step(function(args)
 end)
 
 imports.add_fields = step(function(args)
-  local hash = keys[args.key](args.round)
+  local hash = keys[args.key](args.subject)
   for i, field in ipairs(args.fields) do hash:set(field, args.values[i]) end
   db.spend(#args.fields / 5)
+end)
+
+imports.give_up = step(function(_, root)
+  prune.remove(root)
 end)
 
 -- The root comes last, and with it the whole family comes into sight.

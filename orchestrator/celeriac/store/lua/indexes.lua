@@ -33,7 +33,11 @@ end
 function indexes.enter_status(run, ended_at)
   each(run, run.status, adder(run))
   if runs.has_ended(run) then
-    if not run.root then keys.ended():add(run.id, ended_at or clock.now) end
+    if run.copy then
+      keys.recorded():add(run.id, clock.now)
+    elseif not run.root then
+      keys.ended():add(run.id, ended_at or clock.now)
+    end
   elseif run.root then
     keys.live(run.root):add(run.id, 0)
   end
@@ -52,6 +56,7 @@ end
 
 function indexes.leave(run)
   keys.ids():remove(run.id)
+  if run.recorded then keys.recorded():remove(run.id) end
   each(run, '*', remover(run))
   for _, tag in ipairs(run.tags or {}) do keys.index(tag):remove(run.id) end
   indexes.leave_status(run)

@@ -4,6 +4,7 @@ local cancel = require('cancel')
 local chores = require('chores')
 local clock = require('clock')
 local db = require('db')
+local history = require('history')
 local indexes = require('indexes')
 local keys = require('keys')
 local rounds = require('rounds')
@@ -59,13 +60,14 @@ function prune.remove(root)
   chores.add('prune', root.id)
 end
 
-local function is_over(run)
+function prune.is_over(run)
   return runs.has_ended(run) and keys.live(run.id):count() == 0
 end
 
 -- True if the run could go.
 local function take(run, status)
-  if not is_over(run) or (status or run.status) ~= run.status then return false end
+  if not prune.is_over(run) or (status or run.status) ~= run.status then return false end
+  if run.recorded then history.forget(run.id) end
   prune.remove(run)
   return true
 end
@@ -73,8 +75,9 @@ end
 -- Stop the family, and remove it once it has stopped.
 function prune.delete(args)
   local run = runs.get(args.id)
+  if run and run.parent then return db.refuse('sub_agent', run.root) end
+  if args.in_history or history.is_on() then history.forget(args.id) end
   if not run or run.removed then return {seen = 0} end
-  if run.parent then return db.refuse('sub_agent', run.root) end
   run.deleting, run.config.notify = true, nil
   chores.add('prune', run.id)
   return {seen = 1}
@@ -97,7 +100,7 @@ function prune.attend(id)
     root.removed, root.importer = true, nil
   end
   if root and root.deleting and not root.removed then
-    if not is_over(root) then return stop_family(root) end
+    if not prune.is_over(root) then return stop_family(root) end
     chores.clear('prune', id)
     prune.remove(root)
   end

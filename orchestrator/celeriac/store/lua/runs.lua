@@ -3,6 +3,8 @@
 
 local clock = require('clock')
 local db = require('db')
+local excerpts = require('excerpts')
+local history = require('history')
 local jobs = require('jobs')
 local keys = require('keys')
 local rounds = require('rounds')
@@ -26,6 +28,12 @@ function runs.visible(id)
   local run = runs.get(id)
   local root = run and runs.root(run)
   return run and not (root.importer or root.removed) and run or nil
+end
+
+-- Before anything changes in a family that may have ended.
+function runs.will_change(run)
+  local root = runs.root(run)
+  if root.copy then history.changed(root) end
 end
 
 function runs.of(job)
@@ -66,7 +74,8 @@ function runs.advance(run, round, memo)
 end
 
 function runs.answer(run)
-  return run.status == 'done' and keys.data(run.round):get('answer') or nil
+  local answer = run.status == 'done' and keys.data(run.round):get('answer') or nil
+  return answer and answer:byte() == 0 and excerpts.read(run, answer) or answer
 end
 
 -- Its newest round, unless that is missing or has lost its turn.
@@ -82,6 +91,7 @@ function runs.request(act)
     local run = runs.visible(args.id)
     if not run then return db.refuse('missing', args.id) end
     if keys.run(run.id):get(args.request) then return end
+    runs.will_change(run)
     local refusal = act(run, args)
     if not refusal then keys.run(run.id):set(args.request, 1) end
     return refusal

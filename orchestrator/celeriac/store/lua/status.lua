@@ -4,6 +4,7 @@ local chores = require('chores')
 local clock = require('clock')
 local db = require('db')
 local events = require('events')
+local history = require('history')
 local indexes = require('indexes')
 local keys = require('keys')
 local maps = require('maps')
@@ -49,6 +50,7 @@ function status.set(run, new, reason, asks)
   if news and run.config.notify then notify.send(run, new) end
   if run.status == new and run.asks == asks and run.reason == reason then return end
   local was, asked, explains = run.status, run.asks, new == 'running' and reason and reason ~= run.reason
+  runs.will_change(run)
   indexes.leave_status(run)
   run.status, run.reason, run.asks, run.updated = new, reason, asks, clock.now
   indexes.enter_status(run)
@@ -114,6 +116,7 @@ end
 function status.read(args)
   local run = runs.visible(args.id)
   if not run then return db.refuse('missing', args.id) end
+  if runs.root(run).copy == 'kept' then history.touch(runs.root(run)) end
   local round = run.status == 'running' and runs.round(run)
   if not round and not runs.has_ended(run) and not runs.round(run) then status.attend(run.id) end
   local busy = not round or (round.counts or {}).running or rounds.body(round).state == 'running'

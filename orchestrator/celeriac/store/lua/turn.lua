@@ -8,6 +8,7 @@ local cancel = require('cancel')
 local claims = require('claims')
 local clock = require('clock')
 local events = require('events')
+local excerpts = require('excerpts')
 local interrupt = require('interrupt')
 local jobs = require('jobs')
 local keys = require('keys')
@@ -107,6 +108,7 @@ turn.append = claimed(function(run, job, args)
   if keys.log(run.id):length() ~= args.at then return end
   keys.log(run.id):push(args.message)
   if args.inbox > 0 then keys.inbox(run.id):drop(args.inbox) end
+  if jobs.round(job).ungathered then excerpts.replace(jobs.round(job), args.excerpts) end
   jobs.round(job).ungathered = nil
 end)
 
@@ -127,6 +129,7 @@ turn.commit = claimed(function(run, job, args)
   local round = args.plan and rounds.seal(job) or rounds.create_after(job, args.round, runs.next_turn(run))
   assert(round.id == args.round and round.size == args.calls, 'the round is not whole')
   assert(keys.log(run.id):length() == args.log_length, 'the message that the reply answers is not stored')
+  local said = args.pack_events and job.events_from and excerpts.pack_events(run, job.events_from, args.log_length)
   job.ended = clock.now
   jobs.move(job, 'done')
 
@@ -136,13 +139,18 @@ turn.commit = claimed(function(run, job, args)
   runs.advance(run, round, args.memo)
   round.reply_at = log:length()
   for _, message in ipairs(args.messages) do log:push(message) end
-  events.emit(run, {type = 'reply', turn = run.turn, stop_reason = args.stop_reason, calls = args.calls})
+  events.emit(run, {
+    type = 'reply', turn = run.turn, stop_reason = args.stop_reason, calls = args.calls, said = said or nil,
+  })
   if args.plan then
     keys.data(round.id):set('plan', args.plan)
+    if args.excerpts then keys.data(round.id):put('inputs', args.excerpts) end
     round.ungathered = true
   end
   if not (args.answer or args.failure) or keys.inbox(run.id):length() > 0 then return rounds.arm(round) end
-  if args.answer then keys.data(round.id):set('answer', args.answer) end
+  if args.answer then
+    keys.data(round.id):set('answer', excerpts.point_to(args.answer, args.messages[1], round.reply_at))
+  end
   status.finish(run, args.failure and 'failed' or 'done', args.failure)
 end, true)
 

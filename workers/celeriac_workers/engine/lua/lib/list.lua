@@ -1,4 +1,4 @@
--- A list within a transaction. It grows at its end and shrinks from its start. Positions count from 0.
+-- A list within a transaction. It changes at its end and shrinks from its start. Positions count from 0.
 
 local db = require('db')
 
@@ -23,7 +23,8 @@ end
 function List:range(from, count)
   local stored, first = stored_length(self), from + self.dropped
   local last = math.min(first + (count or math.huge), stored + #self.added) - 1
-  local items = first < stored and first <= last and redis.call('LRANGE', self.name, first, last) or {}
+  local items = first < stored and first <= last and redis.call('LRANGE', self.name, first, math.min(last, stored - 1))
+    or {}
   for i = math.max(first, stored), last do items[#items + 1] = self.added[i - stored + 1] end
   for _, item in ipairs(items) do db.spend(0, #item) end
   return items
@@ -32,6 +33,13 @@ end
 function List:push(item)
   self.added[#self.added + 1] = item .. ''
   db.spend(0, #item)
+end
+
+-- Put these items in place of all from position `from` on. Not for a list that shrinks.
+function List:rewrite(from, items)
+  if from < stored_length(self) then self.stored, self.cut, self.added = from, true, {} end
+  for i = #self.added, from - self.stored + 1, -1 do self.added[i] = nil end
+  for _, item in ipairs(items) do self.added[#self.added + 1] = item end
 end
 
 function List:drop(count)
@@ -43,6 +51,7 @@ function List:delete()
 end
 
 function List:list_writes(writes)
+  if self.cut then writes[#writes + 1] = {'LTRIM', self.name, self.stored > 0 and {0, self.stored - 1} or {1, 0}} end
   if self.added[1] then writes[#writes + 1] = {'RPUSH', self.name, self.added} end
   if self.dropped > 0 then writes[#writes + 1] = {'LTRIM', self.name, {self.dropped, -1}} end
 end

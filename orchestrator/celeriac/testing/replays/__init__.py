@@ -1,0 +1,1 @@
+"""Turning a real run into a test."""

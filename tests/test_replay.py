@@ -1,0 +1,67 @@
+"""`celeriac.testing.replay`."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from celeriac import Celeriac, Context, InvalidInput, run_code, sleep
+from celeriac.testing import batch, call, replay
+
+
+@pytest.fixture
+def desk(celeriac_harness):
+    app, desk = Celeriac("desk"), SimpleNamespace(price=5, paid=[], item="lamp")
+
+    @app.tool(read_only=True)
+    def price(item: str, context: Context) -> list:
+        return [item, desk.price, context.data["user"]]
+
+    @app.tool(approval=True)
+    def pay(amount: int) -> str:
+        desk.paid.append(amount)
+        return f"paid {amount}"
+
+    def script(t):
+        if t.prompt == "Check.":
+            return "Checked." if t.turn else call("price", item="desk")
+        return [
+            batch(call("price", item=desk.item), call("helper", prompt="Check.")),
+            batch(call("pay", amount=9), call("pay", amount=900), call("sleep", seconds=0.01)),
+            "Paid.",
+            call("run_code", code="await price(item='chair')"),
+            "More.",
+        ][t.turn]
+
+    agent = app.agent("desk", tools=[price, pay, sleep, run_code, app.agent("helper", tools=[price])])
+    desk.app, desk.harness = app, celeriac_harness(app, script)
+    run = desk.run = agent.start("Buy.", context={"user": "u1"})
+    small, large = desk.harness.pending(run)
+    run.approve(small.id, arguments={"amount": 4})
+    run.deny(large.id, "Too much.")
+    run.result(60)
+    run.send("And a chair.")
+    assert run.result(60) == "More."
+    return desk
+
+
+def test_recorded_replies_meet_todays_tools(desk):
+    asked = len(desk.harness.claude.requests)
+    same = replay(desk.run)
+    assert (same.difference, same.answer, desk.paid) == (None, "More.", [4, 4])
+    desk.price = 6
+    changed = replay(desk.run.export(), desk.app).difference
+    assert (changed.turn, changed.what) == (1, 'outcome of price({"item":"lamp"})')
+    assert (changed.recorded, changed.now) == (["lamp", 5, "u1"], ["lamp", 6, "u1"])
+    assert len(desk.harness.claude.requests) == asked and desk.app.count() == 3
+
+
+def test_todays_model_meets_recorded_outcomes_with_no_side_effect(desk):
+    desk.price = None
+    assert replay(desk.run, tools="recorded").difference is None
+    assert desk.harness.claude.requests[-1].outputs == [["chair", 5, "u1"]]
+    desk.item = "sofa"
+    changed = replay(desk.run, tools="recorded").difference
+    assert (changed.turn, changed.what, changed.now[0]) == (1, "calls", ("price", {"item": "sofa"}))
+    assert desk.paid == [4]
+    with pytest.raises(InvalidInput, match="app"):
+        replay(desk.run.export())

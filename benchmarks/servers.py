@@ -18,6 +18,41 @@ from celeriac.testing.waiting import wait_until
 ROOT = Path(__file__).parent.parent
 
 
+APART = bool(os.environ.get("BENCH_APART"))
+"""Turns and tools are on two workers, so that no call can stay in the process."""
+_SLOW_SYNC = """
+#include <sys/syscall.h>
+#include <unistd.h>
+int fsync(int file) { usleep(2000); return syscall(SYS_fsync, file); }
+int fdatasync(int file) { usleep(2000); return syscall(SYS_fdatasync, file); }
+"""
+
+
+@contextlib.contextmanager
+def slowed() -> Iterator[None]:
+    """For processes that start meanwhile, an fsync takes 2 ms more, and a store is 1 ms away. Needs `cc`."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/slow.so"],
+            input=_SLOW_SYNC,
+            text=True,
+            check=True,
+        )
+        os.environ.update(LD_PRELOAD=f"{folder}/slow.so", BENCH_FAR="1")
+        yield
+
+
+@contextlib.contextmanager
+def reached(folder: Path, port: int) -> Iterator[int]:
+    """The port by which clients reach a store."""
+    if not os.environ.get("BENCH_FAR"):
+        yield port
+        return
+    with python(folder, "benchmarks.distance", front := free_port(), port, port=front):
+        yield front
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -64,8 +99,8 @@ def redis(folder: Path, appendfsync: str) -> Iterator[str]:
         "--appendfsync",
         appendfsync,
     )
-    with process(folder, find_server(), "--port", port, *settings, port=port):
-        yield f"redis://127.0.0.1:{port}/0"
+    with process(folder, find_server(), "--port", port, *settings, port=port), reached(folder, port) as front:
+        yield f"redis://127.0.0.1:{front}/0"
 
 
 @contextlib.contextmanager
@@ -82,7 +117,8 @@ class Postgres(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._folder, self._port = Path(self.enter_context(tempfile.TemporaryDirectory())), free_port()
-        self.url = f"postgresql+psycopg://own@127.0.0.1:{self._port}/postgres"
+        front = self.enter_context(reached(self._folder, self._port))
+        self.url = f"postgresql+psycopg://own@127.0.0.1:{front}/postgres"
         self._as: dict[str, Any] = {"cwd": self._folder} | ({"user": "nobody"} if os.getuid() == 0 else {})
         shutil.chown(self._folder, self._as.get("user", os.getuid()))
         command = ["initdb", "-D", "data", "-U", "own", "-A", "trust", "-E", "UTF8", "--no-sync"]
@@ -100,6 +136,24 @@ class Postgres(contextlib.ExitStack):
 
     def stop(self) -> None:
         self._running.close()
+
+
+@contextlib.contextmanager
+def temporal(folder: Path) -> Iterator[str]:
+    port = free_port()
+    command = f"temporal server start-dev --headless --ip 127.0.0.1 --port {port} --log-level error".split()
+    command += ["--db-filename", str(folder / "db")]
+    command += "--sqlite-pragma journal_mode=WAL --sqlite-pragma synchronous=NORMAL".split()
+    for setting in (
+        "matching.numTaskqueueReadPartitions=1",
+        "matching.numTaskqueueWritePartitions=1",
+        "history.transferProcessorMaxPollRPS=10000",  # Without it, each turn waits some 200 ms.
+        "system.enableEagerWorkflowStart=true",
+        "system.enableActivityEagerExecution=true",
+    ):
+        command += ["--dynamic-config-value", setting]
+    with process(folder, *command, port=port), reached(folder, port) as front:
+        yield f"127.0.0.1:{front}"
 
 
 @contextlib.contextmanager

@@ -1,10 +1,15 @@
 """The work that every system does, and the scripted model that sets it, served by `-m ... PORT`."""
 
+import functools
 import json
 import sys
 import threading
 from typing import Any
 
+import msgspec
+
+from benchmarks import refunds
+from celeriac.claude import reply as replies
 from celeriac.testing import Reply, Transcript, batch, call
 
 REQUEST: dict[str, Any] = {
@@ -21,13 +26,29 @@ REQUEST: dict[str, Any] = {
 }
 
 
+PROGRAM = "Refund every late order."
+
+
 def prompt(turns: int, calls: int, tool: str = "echo", arguments: Any = None, **reply: Any) -> str:
     return json.dumps({"turns": turns, "calls": calls, "tool": tool, "arguments": arguments, "reply": reply})
 
 
 def script(transcript: Transcript) -> Reply:
+    if transcript.prompt == PROGRAM:
+        is_right = transcript.turn and transcript.results == [refunds.LATE]
+        return Reply(
+            "done"
+            if is_right
+            else "wrong results"
+            if transcript.turn
+            else call("run_code", code=refunds.CODE)
+        )
     work = json.loads(transcript.prompt)
-    if transcript.turn and not work["arguments"]:
+    has_batches = any(tool["name"] == "batch_tool" for tool in transcript.body["tools"])
+    if transcript.turn and not has_batches:
+        if transcript.results != list(range(work["calls"])):
+            return Reply("wrong results")
+    elif transcript.turn and not work["arguments"]:
         shown = [
             (item.get("index", at), item)
             for at, item in enumerate(transcript.results[0])
@@ -42,7 +63,7 @@ def script(transcript: Transcript) -> Reply:
             else Reply([{"type": "thinking", "thinking": "word " * 400}, "done"], **work["reply"])
         )
     calls = (call(work["tool"], **work["arguments"] or {"value": n}) for n in range(work["calls"]))
-    return Reply(batch(*calls), **work["reply"])
+    return Reply(batch(*calls) if has_batches else list(calls), **work["reply"])
 
 
 # The steps of the loop that the peers share.
@@ -52,14 +73,37 @@ def opening(text: str) -> list[Any]:
     return [{"role": "user", "content": text}]
 
 
+@functools.cache
+def async_client() -> Any:
+    import anthropic
+
+    return anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient())
+
+
+def _raw(stream: Any, messages: list[Any]) -> dict[str, Any]:
+    """As Celeriac uses the SDK: bytes go out, and plain events come back."""
+    body = msgspec.json.encode(REQUEST | {"messages": messages, "stream": True})
+    return {"content": body, "cast_to": object, "stream": True, "stream_cls": stream[object]}
+
+
 def ask(client: Any, messages: list[Any]) -> list[Any]:
-    with client.messages.stream(**REQUEST, messages=messages) as stream:
-        return stream.get_final_message().to_dict(mode="json")["content"]
+    from anthropic import Stream
+
+    reply = replies.Reply()
+    with client.post("/v1/messages", **_raw(Stream, messages)) as events:
+        for event in events:
+            reply.feed(event)
+    return reply.blocks
 
 
 async def ask_async(client: Any, messages: list[Any]) -> list[Any]:
-    async with client.messages.stream(**REQUEST, messages=messages) as stream:
-        return (await stream.get_final_message()).to_dict(mode="json")["content"]
+    from anthropic import AsyncStream
+
+    reply = replies.Reply()
+    async with await client.post("/v1/messages", **_raw(AsyncStream, messages)) as events:
+        async for event in events:
+            reply.feed(event)
+    return reply.blocks
 
 
 def values(content: list[Any]) -> list[int]:

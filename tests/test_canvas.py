@@ -1,5 +1,7 @@
 """`agent.s()` as a step among the user's own tasks, on their result backend."""
 
+import gc
+
 import pytest
 from celery import chord, group
 
@@ -14,7 +16,8 @@ def canvas(own):
     own.celery = attach(own, own.url, own.url)
     own.asker, own.counter = own.app.registry.agents["asker"], own.app.registry.agents["counter"]
     own.keep, own.alarm = own.celery.tasks["keep"], own.celery.tasks["alarm"]
-    return own
+    yield own
+    gc.collect()  # A result that is collected once its Redis is gone blocks whichever thread that happens on.
 
 
 def run_of(fleet, task_id):

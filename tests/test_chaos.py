@@ -33,7 +33,7 @@ class Chaos:
         self.workers = [fleet.worker(), fleet.worker(), fleet.worker("-P", "prefork", "-c", "3")]
         fleet.app.set_budget("acme", Budget(turns=10**6))
         fleet.claude.limits = Buckets({"requests": 6000}, filled=0.01)
-        self.victims, self.scheduled, self.noisy = [], [], []
+        self.victims, self.scheduled, self.noisy, self.bulk = [], [], [], {}
         self.planned, self.sent, self.cancelled, self.api_errors = {}, {}, set(), 0
 
     def start_run(self):
@@ -69,6 +69,18 @@ class Chaos:
         self.scheduled.append(shop.reader.s(prompt).apply_async(countdown=self.random.uniform(0, 3)).id)
         self.scheduled.append(shop.reader.s(prompt).delay().id)
         self.noisy.append(self.fleet.start(Reply("Done.", seconds=self.random.uniform(0, 1)), agent="noisy"))
+
+        self.start_bulk()
+
+    def start_bulk(self):
+        """A map whose items are programs, streamed or in batches."""
+        tags = [f"bulk{len(self.bulk)}.{n}" for n in range(3)]
+        code = "try:\n    await write(tag={0!r}, seconds=0.1)\nexcept RuntimeError:\n    pass\n"
+        code += "await read(tag='r{0}')"
+        prompts = [
+            self.fleet.script(call("run_code", code=code.format(tag)), lambda t: t.results[0]) for tag in tags
+        ]
+        self.bulk[self.fleet.shop.programmer.map(prompts, economy=self.random.random() < 0.5)] = tags
 
     def invocation(self, tool, tag):
         if tool == "helper":
@@ -169,7 +181,9 @@ class Chaos:
         def all_done():
             self.act_as_people()
             done = {run.id for run in self.fleet.app.runs(status="done", limit=9999)}
-            return {run.id for run in self.runs + self.victims + self.noisy} | {*self.scheduled} <= done
+            return {run.id for run in self.runs + self.victims + self.noisy + [*self.bulk]} | {
+                *self.scheduled
+            } <= done
 
         wait_until(all_done, "every run to end", patience)
         self.fleet.noted(*(f"notice {run.id} done" for run in self.noisy))
@@ -212,6 +226,11 @@ class Chaos:
             for text in self.sent.get(run.id, ()):
                 assert json.dumps(messages).count(text) == 1
         self.check_limits(limited)
+        for run, tags in self.bulk.items():
+            for tag, answer in zip(tags, run.result(0), strict=True):
+                assert started[tag] <= 1 and (answer == f"r{tag}" or "died each" in answer), answer
+        in_batches = sum(run.usage.output_tokens for run in self.bulk if self.fleet.doc(run).config.economy)
+        assert in_batches == self.fleet.claude.billed["batch", "output_tokens"]
         spent = self.fleet.app.usage(tenant="acme")
         assert spent.tokens == sum(run.usage.tokens for run in self.runs)
         assert (
@@ -248,6 +267,8 @@ def test_long_on_a_cluster(tmp_path, seed):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("seed", SEEDS or [1])
 def test_long(own, seed):
+    if seed % 2:
+        own.keep_history(f"sqlite:///{own.folder}/runs.db")
     survive(own, seed, runs=200, faults=30)
 
 

@@ -1,8 +1,10 @@
 """Every snippet of the manual runs, or at least parses, and every link leads somewhere."""
 
+import contextlib
 import json
 import re
 import shlex
+import sqlite3
 import subprocess
 import sys
 import types
@@ -16,14 +18,15 @@ from celeriac import Celeriac
 from celeriac.cli import main
 from celeriac.testing import batch, call
 from celeriac.testing.script import pick
-from support.fleet import PATIENCE
+from celeriac_workers.loops import engine_loop
+from support.fleet import PATIENCE, until
 from support.servers import ROOT
 from support.values import png
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = ["README.md", "docs/migrating.md"]
 NOTEBOOKS = ["docs/tools.md", "docs/runs.md", "docs/integrations.md", "docs/claude.md"]
-NOTEBOOKS += ["docs/tenants.md", "docs/hooks.md"]
+NOTEBOOKS += ["docs/tenants.md", "docs/hooks.md", "docs/bulk.md", "docs/programs.md", "docs/history.md"]
 TESTS = ["docs/testing.md"]
 
 
@@ -135,12 +138,36 @@ def test_the_page_on_claude(follow):
     assert [made.output for made in run.calls()] == ["Pretended to run ls", 3]
 
 
+def test_the_page_on_bulk_jobs(follow, capsys):
+    follow("docs/bulk.md", {"Lovely.": ["Yes"], "It broke.": ["No"], "Fine, I suppose.": ["Hardly"]})
+    first, *as_they_end, last = capsys.readouterr().out.splitlines()
+    assert (first, sorted(as_they_end), last) == ("['Yes', 'No']", ["0 Yes", "1 No"], "Hardly")
+
+
+def test_the_page_on_programs(follow):
+    [code] = snippets("docs/programs.md", "text")
+    page = follow("docs/programs.md", {"Go.": [call("run_code", code=code), lambda t: str(t.results[0])]})
+    run = page.desk.start("Go.")
+    for asked in page.harness.pending(run):
+        run.approve(asked.id)
+    assert run.result(PATIENCE) == "['Refunded', 'Refunded']"
+
+
+def test_the_page_on_history(follow):
+    run = follow("docs/history.md", {"Hi.": ["Hello."]}).desk.start("Hi.", tenant="acme")
+    assert run.result(PATIENCE) == "Hello."
+    until(lambda: not engine_loop.wait(run._store.copies.lag()).runs)
+    with contextlib.closing(sqlite3.connect("runs.db")) as database:
+        found = database.execute(*snippets("docs/history.md", "sql")).fetchall()
+    assert found == [("acme", 1, pytest.approx(run.usage.usd))]
+
+
 def test_the_page_on_testing(tmp_path):
     (tmp_path / "test_mine.py").write_text("".join(snippets("docs/testing.md", "python")))
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "2 passed" in done.stdout, done.stdout
+    assert "3 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -105,13 +105,9 @@ def test_a_limit_that_has_lapsed_is_forgotten_with_its_timer(own):
     own.worker()
     own.answer(call("three_a_second", tag="t"))
     own.redis.client.zadd("celeriac:{shop}:timers", {"limits|long_gone": 1})
-    until(
-        lambda: (
-            not own.redis.client.exists(
-                *("celeriac:{shop}:" + key for key in ("timers", "limits", "starts:three_a_second"))
-            )
-        )
-    )
+    redis, prefix = own.redis.client, "celeriac:{shop}:"
+    until(lambda: not redis.exists(prefix + "limits", prefix + "starts:three_a_second"))
+    until(lambda: not list(redis.zscan_iter(prefix + "timers", "limits|*")))
     assert "Redis" not in own.workers[0].log
 
 

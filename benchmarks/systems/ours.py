@@ -5,10 +5,11 @@ import contextlib
 import os
 import time
 
-from benchmarks import servers
-from celeriac import Budget, Celeriac
+from benchmarks import refunds, servers
+from benchmarks.work import PROGRAM
+from celeriac import Budget, Celeriac, run_code
 
-app = Celeriac()
+app = Celeriac(history_after=0 if os.environ.get("CELERIAC_HISTORY") else None)
 
 
 @app.tool
@@ -40,6 +41,7 @@ def gated(value: int) -> int:
 
 
 agent = app.agent("echoer", tools=[echo])
+programmer = app.agent("programmer", tools=[run_code, refunds.customers, refunds.orders, refunds.refund])
 leaf = app.agent("leaf", tools=[gated])
 branch = app.agent("branch", tools=[leaf])
 scaler = app.agent(
@@ -53,7 +55,15 @@ def worker(folder, *flags):
     return servers.python(folder, "celeriac", "worker", "-A", "benchmarks.systems.ours:app", *flags)
 
 
+def run_all(prompts):
+    return [
+        run.result() for run in [(programmer if text == PROGRAM else agent).start(text) for text in prompts]
+    ]
+
+
 @contextlib.contextmanager
 def serve(folder):
-    with servers.redis(folder, "always") as os.environ["CELERIAC_URL"], worker(folder):
-        yield lambda prompts: [run.result() for run in [agent.start(prompt) for prompt in prompts]]
+    with servers.redis(folder, "always") as os.environ["CELERIAC_URL"], contextlib.ExitStack() as stack:
+        for flags in (("-Q", "turns"), ("-X", "turns")) if servers.APART else [()]:
+            stack.enter_context(worker(folder, *flags, "-n", f"w{''.join(flags)}"))
+        yield run_all

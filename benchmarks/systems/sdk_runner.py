@@ -16,7 +16,7 @@ async def batch_tool(invocations: list[dict]) -> str:
 
 @contextlib.contextmanager
 def serve(folder):
-    client = anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient())
+    client = work.async_client()
 
     async def run_one(prompt):
         request = work.REQUEST | {"tools": [batch_tool], "messages": work.opening(prompt), "stream": True}

@@ -1,12 +1,19 @@
-"""A workflow with async activities and 1,000 slots, on the development server with SQLite."""
+"""A workflow with async activities and 1,000 slots, on the development server with SQLite.
+
+The caller is the worker's own process, so that workflows start eagerly. The conversation is in Redis.
+"""
 
 import asyncio
 import contextlib
 import functools
+import json
+import os
 import sys
 import uuid
 from datetime import timedelta
 
+import redis.asyncio
+import uvloop
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -14,23 +21,20 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from benchmarks import servers, work
 
 LIMIT = {"start_to_close_timeout": timedelta(minutes=10)}
-SETTINGS = (
-    "matching.numTaskqueueReadPartitions=1",
-    "matching.numTaskqueueWritePartitions=1",
-    "history.transferProcessorMaxPollRPS=10000",  # Without it, each turn waits some 200 ms.
+SLOTS = {"max_concurrent_activities": 1000, "max_concurrent_local_activities": 1000}
+store = functools.cache(
+    lambda: redis.asyncio.Redis.from_url(os.environ["CONVERSATIONS"], max_connections=1000)
 )
 
 
-@functools.cache
-def claude():
-    import anthropic
-
-    return anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient())
-
-
 @activity.defn
-async def ask(messages: list) -> list:
-    return await work.ask_async(claude(), messages)
+async def ask(prompt: str | None, outputs: list[int]) -> dict:
+    key = activity.info().workflow_id
+    messages, content = (work.opening(prompt), None) if prompt else json.loads(await store().get(key))
+    messages += work.answered(content, outputs) if content else []
+    content = await work.ask_async(work.async_client(), messages)
+    await store().set(key, json.dumps([messages, content]))
+    return {"values": work.values(content), "text": content[-1].get("text")}
 
 
 @activity.defn
@@ -41,64 +45,61 @@ async def echo(value: int) -> int:
 @workflow.defn
 class Agent:
     @workflow.run
-    async def run(self, prompt: str) -> str:
-        messages = work.opening(prompt)
-        while values := work.values(content := await workflow.execute_activity(ask, messages, **LIMIT)):
-            outputs = await asyncio.gather(
-                *(workflow.execute_activity(echo, value, **LIMIT) for value in values)
-            )
-            messages += work.answered(content, outputs)
-        return content[-1]["text"]
-
-
-async def run_worker(address):
-    client, unsandboxed = await Client.connect(address), UnsandboxedWorkflowRunner()
-    await Worker(
-        client,
-        task_queue="q",
-        workflows=[Agent],
-        activities=[ask, echo],
-        max_concurrent_activities=1000,
-        workflow_runner=unsandboxed,
-    ).run()
+    async def run(self, prompt: str, local: bool) -> str:
+        execute = functools.partial(
+            workflow.execute_local_activity if local else workflow.execute_activity, **LIMIT
+        )
+        elsewhere = {"task_queue": "tools"} if servers.APART else {}
+        reply = await execute(ask, args=[prompt, []])
+        while reply["values"]:
+            outputs = await asyncio.gather(*(execute(echo, value, **elsewhere) for value in reply["values"]))
+            reply = await execute(ask, args=[None, outputs])
+        return reply["text"]
 
 
 @contextlib.contextmanager
-def serve(folder):
-    port = servers.free_port()
-    command = [
-        "temporal",
-        "server",
-        "start-dev",
-        "--headless",
-        "--ip",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--log-level",
-        "error",
-    ]
-    command += [
-        "--db-filename",
-        folder / "db",
-        "--sqlite-pragma",
-        "journal_mode=WAL",
-        "--sqlite-pragma",
-        "synchronous=NORMAL",
-    ]
-    command += [part for setting in SETTINGS for part in ("--dynamic-config-value", setting)]
-    address = f"127.0.0.1:{port}"
-    with servers.process(folder, *command, port=port), asyncio.Runner() as runner:
-        client = runner.run(Client.connect(address))
+def serve_workflow(folder, start, connect=None, **worker):
+    """`start` gives `execute_workflow` its arguments for a prompt."""
+    with servers.temporal(folder) as address, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        client = runner.run(Client.connect(address, **connect or {}))
+
+        async def begin():
+            serving = Worker(
+                client, task_queue="q", workflow_runner=UnsandboxedWorkflowRunner(), **SLOTS, **worker
+            )
+            return await serving.__aenter__()
 
         async def run_all(prompts):
+            options = {"task_queue": "q", "request_eager_start": True}
             return await asyncio.gather(
-                *(client.execute_workflow(Agent.run, p, id=uuid.uuid4().hex, task_queue="q") for p in prompts)
+                *(client.execute_workflow(**start(p), id=uuid.uuid4().hex, **options) for p in prompts)
             )
 
-        with servers.python(folder, __name__, address):
+        serving = runner.run(begin())
+        with servers.python(folder, __name__, address) if servers.APART else contextlib.nullcontext():
             yield lambda prompts: runner.run(run_all(prompts))
+        runner.run(serving.shutdown())
+        runner.run(work.async_client().close())
+
+
+@contextlib.contextmanager
+def serve(folder, local=False):
+    def start(prompt):
+        return {"workflow": Agent.run, "args": [prompt, local]}
+
+    with (
+        servers.redis(folder, "everysec") as os.environ["CONVERSATIONS"],
+        serve_workflow(folder, start, workflows=[Agent], activities=[ask, echo]) as run_all,
+    ):
+        yield run_all
+
+
+serve_locally = functools.partial(serve, local=True)
+
+
+async def serve_tools(address):
+    await Worker(await Client.connect(address), task_queue="tools", activities=[echo], **SLOTS).run()
 
 
 if __name__ == "__main__":
-    asyncio.run(run_worker(sys.argv[1]))
+    uvloop.run(serve_tools(sys.argv[1]))

@@ -17,6 +17,7 @@ from celery import Task, current_task, uuid
 from celery.app.trace import trace_task
 from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore
+from celery.states import SUCCESS
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker.request import Request
@@ -163,7 +164,10 @@ class StartTask(Task):
             "outcome": outcome,
         }
         try:  # The tracer would fail the task for good if the backend or the broker were away.
-            is_stored = not isinstance(self.backend, DisabledBackend) and self.AsyncResult(pending.id).ready()
+            is_stored = (
+                not isinstance(self.backend, DisabledBackend)
+                and self.backend.get_state(pending.id) == SUCCESS
+            )
             if any(request[steps] for steps in ("chain", "chord", "callbacks", "errbacks")):
                 with self.app.connection_for_write() as connection:
                     connection.ensure_connection(max_retries=0)

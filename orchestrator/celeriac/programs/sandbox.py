@@ -3,11 +3,12 @@
 A stage depends only on the stage before, the outcomes and `now`, so a program can be rebuilt.
 """
 
+import sys
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import pydantic_monty as monty
 from pydantic_core import from_json, to_json
@@ -27,7 +28,11 @@ _LIMITS: monty.ResourceLimits = {
     "max_suspensions": 10 * MAX_CALLS,
 }
 _MAX_PRINTED = 1_000_000
-_pool = PerProcess(lambda: monty.Monty(max_processes=8, request_timeout=30).__enter__())
+# So that a busy machine does not use up a program's time.
+_CLOCK: Literal["cpu", "wall"] = "cpu" if sys.platform == "linux" else "wall"
+_pool = PerProcess(
+    lambda: monty.Monty(max_processes=8, request_timeout=120, execution_clock=_CLOCK).__enter__()
+)
 
 Outcomes = Mapping[int, tuple[bool, bytes]]
 """By the interpreter's id for a call: whether it failed, and its error or its JSON."""
@@ -85,6 +90,8 @@ def advance(program: Program, state: bytes | None, outcomes: Outcomes, now: int,
     except (monty.MontySyntaxError, monty.MontyRuntimeError, monty.MontyTypingError) as error:
         stop.error = error.display()
     except (monty.MontyError, ToolError) as error:
+        if isinstance(error, monty.MontyCrashedError) and not error.timed_out:
+            raise  # Something killed the interpreter. The stage has had no effect, so it is taken again.
         stop.error = str(error)
     stop.printed = printed.output
     return stop

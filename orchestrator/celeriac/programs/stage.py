@@ -162,7 +162,7 @@ class _Stage:
     async def _finish(self, value: Any) -> Verdict:
         if printed := await self._all_printed():
             value = printed if value is None else {"printed": printed, "returned": value}
-        if len(answer := dump(value)) > 2 * MAX_OUTPUT_BYTES:
+        if len(answer := dump(value)) > MAX_OUTPUT_BYTES + len(printed):
             raise ToolError(f"The program ran to its end, but returned over {MAX_OUTPUT_BYTES // 10**6} MB.")
         await self._commit(new_id(), answer=answer)
         return Settled()

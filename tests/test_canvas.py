@@ -1,7 +1,5 @@
 """`agent.s()` as a step among the user's own tasks, on their result backend."""
 
-import gc
-
 import pytest
 from celery import chord, group
 
@@ -17,7 +15,8 @@ def canvas(own):
     own.asker, own.counter = own.app.registry.agents["asker"], own.app.registry.agents["counter"]
     own.keep, own.alarm = own.celery.tasks["keep"], own.celery.tasks["alarm"]
     yield own
-    gc.collect()  # A result that is collected once its Redis is gone blocks whichever thread that happens on.
+    # Or else a result that is collected once its Redis is gone would block some thread, trying to unsubscribe.
+    own.celery.backend.result_consumer.cancel_for = lambda task_id: None
 
 
 def run_of(fleet, task_id):

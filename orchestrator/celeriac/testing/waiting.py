@@ -8,9 +8,9 @@ T = TypeVar("T")
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 30) -> T:
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (found := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise TimeoutError(f"Waited {timeout} s for {what}.")
-        time.sleep(0.01)
+        time.sleep(min(0.01 + waited / 10, 0.1))  # Looking takes CPU from what is waited for.
     return found

@@ -53,3 +53,5 @@ document.addEventListener("click", (event) => {
     tell("The page moved just as you clicked, so nothing was done. Look again.");
   }
 });
+
+document.documentElement.dataset.ready = "";

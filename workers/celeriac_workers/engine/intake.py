@@ -37,6 +37,11 @@ class Slots:
         self.queues, self.size, self.busy = queues, size, 0
 
 
+def _at_once(slots: Slots) -> int:
+    """Half of them, so that Redis works on one half while the process runs the other."""
+    return min(max(slots.size // 2, _KEPT_WHEN_IDLE), _MOST_AT_ONCE)
+
+
 class Taken(NamedTuple):
     """A job with its claim, or else a message that Redis keeps until `Intake.release(token)`."""
 
@@ -129,7 +134,7 @@ class Intake:
         asked = [
             ops.FreeSlots(
                 random.sample(queues, len(queues)),
-                min(max(slots.size - slots.busy, 0), _MOST_AT_ONCE) * self._open,
+                min(max(slots.size - slots.busy, 0), _at_once(slots)) * self._open,
             )
             for slots in self._slots
             if (queues := slots.queues())  # In a random order, so that each gets to be first.
@@ -190,6 +195,12 @@ class Intake:
                 self._emptied[queue].set()
             elif queue in self._more and slots.busy < slots.size and self._open:
                 self._wanted = True
+        if self._wanted:  # The next step goes out first.
+            asyncio.get_running_loop().call_soon(self._hand_on, taken)
+        else:
+            self._hand_on(taken)
+
+    def _hand_on(self, taken: list[Taken]) -> None:
         for item in taken:
             try:
                 self._take(item)

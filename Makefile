@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-slow test-oldest lint bench
 
 demo: $(VENV)/has-local
 	@$(BIN)/celeriac demo
 
 # Most tests wait on other processes, so there are more of them at once than there are cores.
 test: $(VENV)/has-dev
-	$(BIN)/pytest -q -n 5 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 5 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-dev
+	$(BIN)/pytest -q -n 5 --dist worksteal -m slow $(ARGS)
 
 # The core tests, on the oldest version that we allow of Python and of each dependency. Celery 5.5's threads
 # pool can take minutes over a thousand tasks, so that one test is left out.
@@ -19,7 +22,7 @@ CORE = loop chord accepted attached task_tools limits crashes redis rented long_
 test-oldest: $(VENV)/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e ".[django,otel,code,history]" --group oldest
-	$(OLDEST)/bin/pytest -q -n 5 --dist worksteal $(CORE:%=tests/test_%.py) -k "not (thousand and threads)" $(ARGS)
+	$(OLDEST)/bin/pytest -q -n 5 --dist worksteal $(CORE:%=tests/test_%.py) -m "not slow" -k "not (thousand and threads)" $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ def canvas(own):
     own.asker, own.counter = own.app.registry.agents["asker"], own.app.registry.agents["counter"]
     own.keep, own.alarm = own.celery.tasks["keep"], own.celery.tasks["alarm"]
     yield own
-    # Or else a result that is collected once its Redis is gone would block some thread, trying to unsubscribe.
+    # Or else a result that is collected once its Redis is gone would block a thread to unsubscribe.
     own.celery.backend.result_consumer.cancel_for = lambda task_id: None
 
 

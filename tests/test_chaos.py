@@ -250,6 +250,7 @@ def test_short(own):
     survive(own, seed=0, runs=50, faults=10)
 
 
+@pytest.mark.slow
 def test_short_on_a_cluster(tmp_path):
     with Fleet(tmp_path, redis=Cluster(tmp_path)) as fleet:
         survive(fleet, seed=0, runs=20, faults=3, kinds=CLUSTER_FAULTS)
@@ -276,6 +277,7 @@ def test_long(own, seed):
     ("safeguard", "fault", "sign"),
     [("fencing", "freeze", "open is|every run to end"), ("rescuer", "kill", "every run to end")],
 )
+@pytest.mark.slow
 def test_it_fails_without(own, safeguard, fault, sign):
     own.mutate(safeguard)
     with pytest.raises((AssertionError, TimeoutError), match=sign):

@@ -111,6 +111,7 @@ def test_a_run_outlives_its_caller(own):
     assert own.app.run("r").result(PATIENCE) == "Done."
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_and_cannot_overwrite_when_it_wakes(own):
     frozen = own.worker()
     run = own.start(three_kinds(), "Done.")

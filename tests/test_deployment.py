@@ -54,6 +54,7 @@ class Network(contextlib.ExitStack):
         return name, address, ("ip", "netns", "exec", name)
 
 
+@pytest.mark.slow
 def test_a_run_spans_hosts_while_one_joins_and_another_is_cut_off_and_let_back(tmp_path):
     with Network() as network:
         _, address, runner = network.add_host()

@@ -95,11 +95,13 @@ def test_cancel_reaches_the_api_and_the_others_of_its_batch_go_on(own):
 
 
 def test_a_reply_that_nobody_waits_for_is_counted_and_a_message_waits_for_the_next_turn(own):
-    release = hold(own)
+    release = hold(own.keep_history(f"sqlite:///{own.folder}/runs.db"))
     dropped, sent, _ = (own.start("One.", lambda t: t.text, economy=True, tenant="t") for _ in range(3))
     own.worker()
     until(lambda: "msgbatch_" in str(own.why(dropped)))
     dropped.cancel()
+    later = own.start("Done.")
+    until(lambda: not own.in_redis(later))  # By now the cancelled run would have left too.
     sent.send("And this?")
     release()
     assert sent.result(PATIENCE) == "And this?"

@@ -63,6 +63,7 @@ def run_programs_with_crashes(fleet, points):
     crasher.kill()
 
 
+@pytest.mark.slow
 def test_so_does_a_program(own):
     run_programs_with_crashes(own, ["never"])
     writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]

@@ -79,6 +79,7 @@ with transaction.atomic():
     assert "outcome is unknown" in refunded.results[0]
 
 
+@pytest.mark.slow
 def test_the_audit_sweeps_the_standard_library_on_a_beat_schedule(own):
     sweep = """
 import asyncio
@@ -143,6 +144,7 @@ def git_version():
 
 
 @pytest.mark.skipif(git_version() < (2, 52), reason="mcp-server-git needs git 2.52")
+@pytest.mark.slow
 def test_triage_reviews_commits_sleeps_and_is_steered(own):
     def commit(check, message):
         (repo / "Makefile").write_text(f"check:\n\t{check}\n")

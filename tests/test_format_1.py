@@ -174,6 +174,7 @@ def test_runs_in_every_state_open_whole_and_go_on(own, old):
     assert holds(everything(own.app.import_run(exported)), before["done"])
 
 
+@pytest.mark.slow
 def test_it_can_be_killed_after_any_step(own, old):
     fill(own, old)
     until(

@@ -60,6 +60,7 @@ def test_when_an_async_tool_blocks_the_others_move_on_and_the_log_names_it(own, 
 
 
 @pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.slow
 def test_child_processes_work_as_in_a_script(own, pool):
     own.worker(*POOLS[pool])
     ways = {"fork": 14, "spawn": 14, "forkserver": 14, "executor": 14, "terminate": -15, "subprocess": -15}

@@ -22,6 +22,7 @@ from celeriac.testing import Error, Reply, batch, call
 from celeriac.web.metrics import RunMetrics
 from support import shop
 from support.fleet import PATIENCE, pending, reaches, until
+from support.web import flower, get
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -160,8 +161,11 @@ def test_turning_it_on_drains_a_full_redis_and_retention_reaches_both(own):
 
 def test_while_the_database_is_away_runs_go_on_and_copies_wait(own, postgres):
     own.keep_history(postgres.url).worker()
-    old = own.start("Old.")
+    old = own.start(call("echo", value="kept"), "Old.")
     old.result(PATIENCE)
+    site, [made] = flower(own), old.calls()
+    leave(own, old)
+    assert get(f"{site}/call/{made.id}/out?run={old.id}") == (200, "kept")
     leave(own, old)
     postgres.stop()
     new = own.start("New.")
@@ -180,6 +184,7 @@ def test_while_the_database_is_away_runs_go_on_and_copies_wait(own, postgres):
     assert [run.result() for run in own.app.runs()] == ["New.", "Old."]
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_late_copy_at_any_step_loses_and_doubles_nothing(own, postgres):
     steps = ["before-copy", "before-read", "after-read", "before-write", "after-copy"]
     points = list(map("-".join, itertools.product(steps, ["alone", "send", "delete"], ["dies", "lives"])))

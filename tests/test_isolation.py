@@ -102,6 +102,7 @@ def slow_link(port, bytes_a_second, sent):
         yield f"redis://127.0.0.1:{server.getsockname()[1]}/0"
 
 
+@pytest.mark.slow
 def test_over_a_slow_link_results_are_sent_once_and_other_calls_get_through(own):
     own.worker("-Q", "turns")
     with slow_link(own.redis.port, 5_000_000, sent := []) as url:

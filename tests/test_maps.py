@@ -108,10 +108,11 @@ def test_the_budget_is_for_the_whole_and_the_agents_own_for_each(fleet):
     run.resume(Budget(turns=12))
     assert run.result(PATIENCE) == prompts
 
-    run = fleet.shop.thrifty.map(items(fleet, 1, lambda t: call("echo")) + prompts)
-    with pytest.raises(RunPaused, match=r"Item 0.*turns=3"):
-        list(run.answers())
-    assert run.info().items.done == 12
+    run = fleet.shop.thrifty.map(items(fleet, 1, *[call("echo")] * 4, "Long.") + prompts, concurrency=1)
+    spent, *others = run.result(PATIENCE, return_exceptions=True)
+    assert "budget of one item, turns=3" in spent.reason and others == prompts
+    run.resume()
+    assert run.result(PATIENCE)[0] == "Long."
 
 
 def test_the_same_id_finishes_a_submission_and_refuses_other_items(own):
@@ -212,6 +213,8 @@ def test_the_command_reads_json_lines_and_folders(own):
         ["a.txt", "document See a.txt", ""],
         ["b.png", "image See b.png", ""],
     ]
+    dear = ("map", "reader", "in.jsonl", "-p", "Dear {a}", "--usd")
+    assert "usd=1e-05" in own.cli(*dear, "0.00001", code=3) and "text Dear two" in own.cli(*dear, "10")
     assert "would change" in own.cli("map", "reader", "files", "-o", "files/out.csv", code=2)
 
 

@@ -137,6 +137,7 @@ def test_the_table_has_every_option():
 
 
 @pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.slow
 def test_each_option_is_honoured_or_refused(own, pool, monkeypatch):
     port = free_port()
     server = own.spawn(sys.executable, "-m", "support.kinds", port)

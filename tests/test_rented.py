@@ -27,6 +27,7 @@ def replicated(folder, *settings):
     return Fleet(folder, (*settings, "--repl-diskless-sync-delay", "0"))
 
 
+@pytest.mark.slow
 def test_on_a_cluster_all_goes_on_through_a_move_of_the_slot_and_the_loss_of_the_named_node(tmp_path):
     with Fleet(tmp_path, redis=Cluster(tmp_path, settings=())) as fleet:
         workers = [fleet.worker("-Q", "turns"), fleet.worker("-Q", "tools", "-P", "threads", "-c", "4")]

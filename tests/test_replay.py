@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from celeriac import Celeriac, Context, InvalidInput, run_code, sleep
-from celeriac.testing import batch, call, replay
+from celeriac import Budget, Celeriac, Context, InvalidInput, run_code, sleep
+from celeriac.testing import Error, batch, call, replay
+from support.fleet import reaches
 
 
 @pytest.fixture
@@ -65,3 +66,18 @@ def test_todays_model_meets_recorded_outcomes_with_no_side_effect(desk):
     assert desk.paid == [4]
     with pytest.raises(InvalidInput, match="app"):
         replay(desk.run.export())
+
+
+def test_a_failed_run_with_its_own_budget_and_a_shared_prompt_is_the_same_as_itself(celeriac_harness):
+    def script(t):
+        if "system" in t.body:
+            return t.body["system"][0]["text"]
+        return Error(400, "invalid_request_error", "No.") if t.turn else [call(n, prompt="Q") for n in "ab"]
+
+    app = Celeriac("twins")
+    lead = app.agent("lead", tools=[app.agent(name, system=name) for name in "ab"], budget=Budget(turns=1))
+    celeriac_harness(app, script)
+    run = lead.start("Q", budget=Budget(turns=9))
+    reaches(run, "failed")
+    again = replay(run)
+    assert (again.difference, again.answer) == (None, None) and again.export.count('"status":"done"') >= 2

@@ -244,10 +244,12 @@ def walk(fleet, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_any_mix_keeps_the_promises(own, seed):
     walk(own, seed)
 
 
+@pytest.mark.slow
 def test_it_finds_a_limit_that_forgets_whom_it_let_in(own):
     """The fault needs two ops to meet in one batch, which not every walk brings about."""
     own.serve(mix).mutate("saved_limits")

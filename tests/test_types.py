@@ -43,6 +43,7 @@ COMMANDS = {
 
 
 @pytest.mark.parametrize("checker", COMMANDS)
+@pytest.mark.slow
 def test_slips_fail_and_the_manuals_snippets_pass(checker, tmp_path):
     (tmp_path / "uses.py").write_text(USES)
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:

@@ -13,6 +13,7 @@ from support.fleet import PATIENCE, POOLS, Fleet, pending, reaches, unique, unti
 from support.servers import listening
 from support.web import LOGIN, flower, get
 
+pytestmark = pytest.mark.slow
 HOSTILE = '"><img src=x onerror="document.title=1"><script>document.title=1</script>'
 PHONE = {"width": 390, "height": 800}
 CITED = {

@@ -12,6 +12,8 @@ from support.fleet import PATIENCE, Fleet, pending, reaches, unique
 from support.servers import free_port
 from support.web import flower, get
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):

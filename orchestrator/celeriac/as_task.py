@@ -29,6 +29,7 @@ from celeriac.errors import (
     CeleriacError,
     ConfigError,
     HistoryUnavailable,
+    InvalidInput,
     RedisFull,
     RedisUnavailable,
     RunCancelled,
@@ -201,6 +202,8 @@ class StartTask(Task):
 def _pending(
     task_id: str, earlier: Any, given: dict[str, Any], request: dict[str, Any], expires: float | None
 ) -> Pending:
+    if unknown := given.keys() - {"agent", "prompt", "context", "settings"}:
+        raise InvalidInput(f"An agent's task takes no {min(unknown)}=. Give a run's settings to agent.s().")
     results = [
         result if isinstance(result, str) else inputs.encode_value(result, "The result")[0].decode()
         for result in earlier

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from celeriac.agent import Agent
     from celeriac.maps.tables import Table
     from celeriac.maps.template import Template
+    from celeriac.runs.run import Run
 
 
 @click.command("map")
@@ -54,6 +55,7 @@ def map_(
     from celeriac.maps import tables
     from celeriac.maps.template import Template
     from celeriac.store.budgets import Budget
+    from celeriac_workers.loops import engine_loop
 
     if prompt and prompt_file:
         raise click.UsageError("Give --prompt or --prompt-file, not both.")
@@ -67,14 +69,29 @@ def map_(
     if not template.check(table):
         raise click.ClickException(f"{source} has no rows.")
     run_id = run_id or _default_id(found, template, table, options)
-    with served(target, create=True) as (_, alone):
+    with served(target, create=True) as (app, alone):
+        is_new = run_id not in engine_loop.wait(app.store.listing.ids_from(run_id, 1))
         run = found.map(template.prompts(table), id=run_id, budget=Budget(usd=usd), **options)
+        if not is_new:
+            _rejoin(run, usd)
         info = live.attend(target, run, False, alone, f"the same command, with --id {run_id}")
         if info and info.status.has_ended:
             found.map(template.prompts(table), id=run_id, **options)  # Refuses a file that has changed since.
             _write(output, table, found, run.answers())
         code = live.conclude(target, info)
+        if info and info.status == "cancelled":
+            click.echo("  To start over, give a new --id.", err=True)
     sys.exit(code)
+
+
+def _rejoin(run: "Run[Any]", usd: float | None) -> None:
+    """A map that was there already keeps its settings, except for a new budget."""
+    from celeriac.store.budgets import Budget
+
+    info = run.info()
+    click.echo("This map was started earlier, and keeps its concurrency, priority and economy.", err=True)
+    if usd and usd != info.budget.get("usd") and not info.status.has_ended:
+        run.resume(Budget(usd=usd))
 
 
 def _check_output(source: Path, output: Path) -> None:

@@ -17,6 +17,8 @@ class Stage(msgspec.Struct, omit_defaults=True, kw_only=True):
     printed: str = ""
     printed_so_far: int = 0
     calls_so_far: int = 0
+    sent: dict[str, int] = {}
+    """By tool, the calls so far that may change something."""
 
 
 async def stages(

@@ -154,6 +154,8 @@ class _Stage:
             printed=repair(self._printed),
             printed_so_far=last.printed_so_far + len(self._printed),
             calls_so_far=last.calls_so_far + len(stop.calls),
+            sent=Counter(last.sent)
+            + Counter(m.name for m in planner.members if not (m.read_only or m.invalid)),
         )
         round_id = next_round.send(zip(planner.members, planner.inputs, strict=True))
         await self._commit(round_id, calls=len(stop.calls), plan=msgspec.json.encode(stage), state=stop.state)

@@ -62,6 +62,7 @@ def make_run_code(store: Callable[[], RunStore], options: dict[str, Any]) -> Too
         options | {"name": NAME},
         queue="It runs where turns do",
         retries="That would repeat the program's calls",
+        on_lost=repeats,
         read_only=repeats,
         idempotent=repeats,
     )

@@ -206,7 +206,7 @@ class Runs:
             if refusal.why == "no_model":
                 raise no_model(run_id) from None
             raise Conflict(
-                f"Run {run_id} is in the middle of a turn. Upgrade it when it waits or has ended."
+                f"Run {run_id} is in the middle of a turn, or of a batch. Upgrade it once it has its reply."
             ) from None
 
 

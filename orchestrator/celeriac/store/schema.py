@@ -120,6 +120,8 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     """With either, it and its sub-agents are out of sight."""
     task: str | None = None
     """The job of the `agent.s()` task that waits for it."""
+    dropped_from: dict[str, bool] = {}
+    """The rounds of batches that may yet bill it, or a run below, for a reply that nobody waits for."""
     copy: str | None = None
     recorded: bool = False
     """See `history.lua`. History may hold it, in this state or an earlier one."""

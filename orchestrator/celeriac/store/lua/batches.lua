@@ -67,7 +67,13 @@ function batches.drop(job)
   if round then
     local batch, keeper = round.batch, jobs.at(round, 0)
     keys.requests(round.id):remove(job.place)
-    if not batch.tried_at then keys.batched(round.id):remove(job.place) end
+    if batch.tried_at then
+      local root = runs.root(runs.of(job))
+      root.dropped_from = root.dropped_from or {}
+      root.dropped_from[round.id] = true
+    else
+      keys.batched(round.id):remove(job.place)
+    end
     batch.dropped = batch.dropped + 1
     if batch.dropped * 2 >= batch.size and batch.api_id and keeper.why == 'timer' then jobs.release(keeper) end
   end

@@ -104,6 +104,12 @@ function history.forgot(args)
   end
 end
 
+local function may_be_billed(root)
+  for batch in pairs(root.dropped_from or {}) do
+    if rounds.get(batch) then return true end
+  end
+end
+
 -- Let idle families go. With history turned off, they are Redis's alone again.
 function history.attend()
   local state = settings()
@@ -114,7 +120,13 @@ function history.attend()
     for _, id in ipairs(ids) do
       local root = runs.visible(id)
       keys.recorded():remove(id)
-      if root and root.copy == 'kept' and state.idle then prune.remove(root) elseif root then history.changed(root) end
+      if root and not (root.copy == 'kept' and state.idle) then
+        history.changed(root)
+      elseif root and may_be_billed(root) then
+        keys.recorded():add(id, now)
+      elseif root then
+        prune.remove(root)
+      end
     end
   end
   if state and not state.idle then keys.meta():remove('history') end

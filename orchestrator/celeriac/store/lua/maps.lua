@@ -33,6 +33,10 @@ local function has_room(run)
   return not (run.paused or run.cancelling) and under_way(run) < (run.dearest and run.feed.concurrency or 1)
 end
 
+local function spent_measure(child)
+  return (select(2, budget.fit(child.budget, child.usage)))
+end
+
 -- Enter an item into its map's figures.
 function maps.enlist(run, child)
   local label = child.status == 'cancelled' and 'failed' or runs.has_ended(child) and child.status
@@ -85,7 +89,11 @@ function maps.attend(id)
   end)
   walk(run, 'retried', keys.failed_items(id), function(child)
     if not has_room(run) then return 'stop' end
-    if child.status == 'failed' then resume.run(child) end
+    if not runs.has_ended(child) then return end
+    for measure, more in pairs(spent_measure(child) and run.feed.budget or {}) do
+      child.budget[measure] = math.min(child.budget[measure] + more, 1e18)
+    end
+    resume.run(child)
   end)
   while not run.feed.retried and run.items.started < run.items.total and has_room(run) do
     if db.is_overfull() then return chores.add('maps', id) end
@@ -109,6 +117,11 @@ function maps.report(child)
   maps.enlist(run, child)
   status.touch(run)
   if not runs.has_ended(child) then
+    -- Or else it would keep its place, and the map from ending.
+    local spent = child.status == 'paused' and spent_measure(child)
+    if spent then
+      cancel.run(child, string.format('It reached the budget of one item, %s=%.12g.', spent, child.budget[spent]))
+    end
     if run.status == 'done' or run.status == 'failed' then status.reopen(run) end
   elseif was ~= child.counted then
     local done, failed = count(run, 'done'), count(run, 'failed')

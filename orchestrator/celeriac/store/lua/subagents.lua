@@ -47,13 +47,29 @@ function subagents.start(args)
   budget.hand_over(start.create(id, args, {root = jobs.round(job).root, parent = job.task}))
 end
 
+-- What Claude must know of a program that did not end by itself. `sent` is in programs/record.py.
+local function stop_program(job, run)
+  local sent, recalled = {}, job.recalled
+  for name, count in pairs(cjson.decode(keys.data(run.round):get('plan') or '{}').sent or {}) do
+    sent[#sent + 1] = count .. ' of ' .. name
+  end
+  table.sort(sent)
+  local cause = recalled and (recalled.cancelled or 'TimeoutError: the program timed out.') or run.reason
+  local effects = sent[1] and 'It had sent calls that may have taken effect, so check before repeating them: ' ..
+    table.concat(sent, ', ') .. '.' or 'It had changed nothing.'
+  local failure = recalled and not recalled.cancelled and 'timeout' or 'cancelled'
+  jobs.finish(job, failure, cause .. ' The program was stopped. ' .. effects)
+end
+
 local function give_outcome(job, run)
   if run.status == 'done' then return jobs.deliver(job, runs.answer(run)) end
+  if run.config.program then
+    local report = keys.data(run.round):get('answer')
+    if report then return jobs.finish(job, 'error', report) end
+    return stop_program(job, run)
+  end
   if job.recalled then return jobs.recalled(job, not run.config.unsafe) end
-  local report = run.config.program and keys.data(run.round):get('answer')
-  if report then return jobs.finish(job, 'error', report) end
-  local text = (run.config.program and 'The program' or 'The sub-agent') .. ' ended as ' .. run.status .. '. '
-    .. run.reason
+  local text = 'The sub-agent ended as ' .. run.status .. '. ' .. run.reason
   if run.status == 'failed' then return jobs.retry_or_finish(job, 'error', text) end
   if not jobs.round(job).winds_down then return jobs.finish(job, 'error', text) end
   jobs.finish(job, 'cancelled', text .. ' The calls that it had made by then have taken effect.')

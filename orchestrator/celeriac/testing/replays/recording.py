@@ -10,7 +10,7 @@ import msgspec
 
 from celeriac.store.export_format import ExportedJob, ExportedRun
 from celeriac.store.run_store import read_export
-from celeriac.testing.script import Reply, Transcript, text_of
+from celeriac.testing.script import Error, Reply, Transcript, text_of
 from celeriac_workers.engine.verdicts import Failed, Returned, Verdict
 from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.options import check_options
@@ -63,20 +63,24 @@ class Recording:
 
 
 class RecordedModel:
-    """A script. Like the API it knows a conversation by its first message."""
+    """A script. It knows a conversation by its first message, and by its agent's name in `metadata`."""
 
     def __init__(self, recording: Recording) -> None:
-        self._replies: dict[str, list[Reply]] = {}
+        self._replies: dict[tuple[str, str], list[Reply]] = {}
         for run in recording.runs.values():
             log = recording.log(run)
             replies = [_reply(message["content"]) for message in log if message["role"] == "assistant"]
             if log and not run.run.config.program:
-                self._replies.setdefault(text_of(log[0]["content"]), [one for one in replies if one.content])
+                self._replies.setdefault(
+                    (run.run.agent, text_of(log[0]["content"])), [one for one in replies if one.content]
+                )
 
-    def __call__(self, transcript: Transcript) -> Reply:
-        replies = self._replies.get(transcript.prompt, [])
+    def __call__(self, transcript: Transcript) -> Reply | Error:
+        replies = self._replies.get((transcript.body["metadata"]["user_id"], transcript.prompt), [])
         return (
-            replies[transcript.turn] if transcript.turn < len(replies) else Reply("The recording ends here.")
+            replies[transcript.turn]
+            if transcript.turn < len(replies)
+            else Error(400, "invalid_request_error", "The recording ends here.")
         )
 
 

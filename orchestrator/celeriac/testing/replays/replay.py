@@ -16,6 +16,7 @@ from celeriac.errors import Conflict, InvalidInput
 from celeriac.local.redis import private_redis
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
+from celeriac.store.budgets import Budget
 from celeriac.store.export_format import ExportedJob, ExportedRun
 from celeriac.testing.replays.recording import (
     RecordedModel,
@@ -114,6 +115,7 @@ def _run(twin: Celeriac, recording: Recording, recorded: RecordedTools | None, t
     run = twin.registry.agents[facts.agent].start(
         messages=recording.opening(root),
         context=json.loads(root.context or "null"),
+        budget=Budget(**facts.budget),
         tenant=facts.tenant,
         labels=facts.labels,
         system=spec["system"] or [] if facts.config.own_system else None,
@@ -185,7 +187,12 @@ def _differences(
                 yield from _differences(
                     recording, recording.runs[then.child], again, again.runs[job.child], of_the_model
                 )
-            if not of_the_model and outcome_of(then) != outcome_of(job):
+            # A sub-agent's own differences have been looked at, and its error would quote the API.
+            if (
+                not of_the_model
+                and not (then.child and then.failure and job.failure)
+                and outcome_of(then) != outcome_of(job)
+            ):
                 what = f"outcome of {then.name}({then.input})"
                 yield Difference(old.run.id, turn, what, outcome_of(then), outcome_of(job))
     if _answer(old) != _answer(new):

@@ -44,6 +44,7 @@ def make_twin(
                 tools += [tool_for(one) if isinstance(one, Tool) else one for one in found]
             setup = dataclasses.replace(
                 was.setup,
+                params=was.setup.params | ({} if stand_in else {"metadata": {"user_id": agent.name}}),
                 tools=twin.toolbox.tools,
                 allows=twin.toolbox.checker(tools),
                 queue_for=twin.queue_for,

@@ -67,6 +67,8 @@ def _media_type(block: dict[str, Any]) -> str:
 
 class _OfCall(Page):
     async def call(self, call_id: str) -> JobDoc:
+        if run_id := self.text("run"):
+            await self.app.store.runs.get(run_id)  # It may have to come back from history.
         if job := await self.app.store.calls.job(call_id):
             return job
         raise NotFound("There is no such call. Its run may be pruned.")

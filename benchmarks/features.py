@@ -30,22 +30,23 @@ def redis_seconds(lab):
 
 def _map(lab, sizes, economy):
     with ScriptedClaude(
-        lambda t: str(t.results[0]) if t.turn else call("echo", value=int(t.prompt)), strict=False, keep=0
+        lambda t: str(t.results[0]) if t.turn else call("look_up", value=int(t.prompt)), strict=False, keep=0
     ) as claude:
         os.environ.update(claude.env)
         for size in sizes:
             claude.billed.clear()
             workers = lab.workers(1)
             began, cpu, memory = time.monotonic(), redis_seconds(lab), lab.redis.info("memory")["used_memory"]
-            run = ours.agent.map(map(str, range(size)), economy=economy)
+            run = ours.finder.map(map(str, range(size)), economy=economy)
             given = time.monotonic() - began
             for share in (0.3, 0.6):
                 until(lambda: run.usage.turns >= 2 * share * size)  # noqa: B023
                 workers += lab.workers(1)
                 workers.pop(0).kill()
             until(lambda: run.status == "done")  # noqa: B023
-            if [answer.value for answer in run.answers()] != list(map(str, range(size))):
-                raise RuntimeError("The answers are wrong")
+            for index, answer in zip(range(size), run.answers(), strict=True):
+                if answer.value != str(index):
+                    raise RuntimeError(f"Item {index} has {answer}")
             took, cpu = time.monotonic() - began, redis_seconds(lab) - cpu
             memory = (lab.redis.info("memory")["used_memory"] - memory) / size
             weights = {

@@ -35,14 +35,9 @@ def prompt(turns: int, calls: int, tool: str = "echo", arguments: Any = None, **
 
 def script(transcript: Transcript) -> Reply:
     if transcript.prompt == PROGRAM:
-        is_right = transcript.turn and transcript.results == [refunds.LATE]
-        return Reply(
-            "done"
-            if is_right
-            else "wrong results"
-            if transcript.turn
-            else call("run_code", code=refunds.CODE)
-        )
+        if not transcript.turn:
+            return Reply(call("run_code", code=refunds.CODE))
+        return Reply("done" if transcript.results == [refunds.LATE] else f"wrong: {transcript.results}")
     work = json.loads(transcript.prompt)
     has_batches = any(tool["name"] == "batch_tool" for tool in transcript.body["tools"])
     if transcript.turn and not has_batches:

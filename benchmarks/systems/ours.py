@@ -35,6 +35,11 @@ def text(size: int) -> str:
     return "x" * size
 
 
+@app.tool(read_only=True)
+def look_up(value: int) -> int:
+    return value
+
+
 @app.tool(approval=True)
 def gated(value: int) -> int:
     return value
@@ -42,6 +47,7 @@ def gated(value: int) -> int:
 
 agent = app.agent("echoer", tools=[echo])
 programmer = app.agent("programmer", tools=[run_code, refunds.customers, refunds.orders, refunds.refund])
+finder = app.agent("finder", tools=[look_up])
 leaf = app.agent("leaf", tools=[gated])
 branch = app.agent("branch", tools=[leaf])
 scaler = app.agent(

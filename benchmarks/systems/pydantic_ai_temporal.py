@@ -29,7 +29,7 @@ def serve(folder):
     model = AnthropicModel(
         work.REQUEST["model"], provider=AnthropicProvider(anthropic_client=work.async_client())
     )
-    code_mode = CodeMode(max_tool_calls=2000, resource_limits="unlimited")
+    code_mode = CodeMode(max_tool_calls=2000, resource_limits={"max_suspensions": 100_000})
     for name, tools, more in (
         ("echoer", [echo], []),
         ("programmer", [refunds.customers, refunds.orders, refunds.refund], [code_mode]),

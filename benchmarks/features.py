@@ -33,9 +33,9 @@ def _map(lab, sizes, economy):
         lambda t: str(t.results[0]) if t.turn else call("look_up", value=int(t.prompt)), strict=False, keep=0
     ) as claude:
         os.environ.update(claude.env)
+        workers = lab.workers(1)
         for size in sizes:
             claude.billed.clear()
-            workers = lab.workers(1)
             began, cpu, memory = time.monotonic(), redis_seconds(lab), lab.redis.info("memory")["used_memory"]
             run = ours.finder.map(map(str, range(size)), economy=economy)
             given = time.monotonic() - began
@@ -66,7 +66,6 @@ def _map(lab, sizes, economy):
                 f"`show` {command('show', run.id):.1f} s, its page {pages(lab, f'/run/{run.id}')[0]:.0f} ms"
             )
             run.delete()
-            workers[0].kill()
 
 
 @case

@@ -64,11 +64,12 @@ def run_programs_with_crashes(fleet, points):
 
 
 @pytest.mark.slow
-def test_so_does_a_program(own):
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_so_does_a_program(own, side):
     run_programs_with_crashes(own, ["never"])
     writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]
     assert writes.count("turn.commit") == 5
-    for side in ("before", "after"):
-        points = [f"{side}-{count}" for count in range(1, len(writes) + 1)]
-        run_programs_with_crashes(own, points)
-        own.noted(*(f"{point} died" for point in points[:-3]))
+    points = [f"{side}-{count}" for count in range(1, len(writes) + 1)]
+    for at in range(0, len(points), 6):  # Each has a worker and an interpreter of its own.
+        run_programs_with_crashes(own, points[at : at + 6])
+    own.noted(*(f"{point} died" for point in points[:-3]))

@@ -185,9 +185,10 @@ def test_while_the_database_is_away_runs_go_on_and_copies_wait(own, postgres):
 
 
 @pytest.mark.slow
-def test_a_crash_or_a_late_copy_at_any_step_loses_and_doubles_nothing(own, postgres):
+@pytest.mark.parametrize("race", ["alone", "send", "delete"])
+def test_a_crash_or_a_late_copy_at_any_step_loses_and_doubles_nothing(own, postgres, race):
     steps = ["before-copy", "before-read", "after-read", "before-write", "after-copy"]
-    points = list(map("-".join, itertools.product(steps, ["alone", "send", "delete"], ["dies", "lives"])))
+    points = list(map("-".join, itertools.product(steps, [race], ["dies", "lives"])))
     own.scripts |= {"Lead.": [call("helper", prompt="Help."), "First.", "Second."], "Help.": ["Helped."]}
     own.spawn(
         sys.executable, "-m", "support.interrupted_mover", *points, env={"CELERIAC_HISTORY": postgres.url}

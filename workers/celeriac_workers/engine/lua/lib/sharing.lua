@@ -37,9 +37,9 @@ end
 
 -- While a higher priority is about, or a tenant with little to do, the window is at its smallest. So
 -- workers take in no more than they can soon finish, and have room when that one comes again.
-local function has_room(name, state, priority)
+local function room(name, state, priority)
   local yields = (priority < state.highest and now < state.highest_until) or now < (state.newcomer_until or 0)
-  return not state.recall and count_out(name, 0) < (yields and SMALLEST or state.size)
+  return state.recall and 0 or (yields and SMALLEST or state.size) - count_out(name, 0)
 end
 
 function sharing.enter(job)
@@ -50,13 +50,16 @@ function sharing.enter(job)
     queue.shared, state.recall = state, count_out(job.queue, 0) > SMALLEST or nil
   end
   if round.share or round.priority then state.ends = now + LASTS end
-  if priority >= state.highest or now >= state.highest_until then
-    state.highest, state.highest_until = priority, now + LASTS
-  end
   if count_out(job.queue, 0) == 0 then state.lowest = priority end
-  if priority > state.lowest then state.recall = true end
+  -- Nobody gives way to a job that stands alone, such as a batch's poll. Its place in the line is enough.
+  if not round.disposable then
+    if priority >= state.highest or now >= state.highest_until then
+      state.highest, state.highest_until = priority, now + LASTS
+    end
+    if priority > state.lowest then state.recall = true end
+  end
   local line = line_of(job.queue)
-  if not state.waiting and has_room(job.queue, state, priority) then return let_out(job, state) end
+  if not state.waiting and room(job.queue, state, priority) > 0 then return let_out(job, state) end
   local place = places.next(line, job)
   if state.waiting and not job.index and place <= places.head(line, priority) + 1 then
     state.newcomer_until = now + NEWCOMER_LASTS
@@ -104,12 +107,14 @@ function sharing.attend(name)
   if state.recall and not recall(name, state) then return chores.add('sharing', name) end
   repeat
     if db.is_overfull() then return chores.add('sharing', name) end
-    local next_up = jobs.first_in(line, math.max(math.min(state.size - count_out(name, 0), 100), 1))
-    for _, job in ipairs(next_up) do
-      if not has_room(name, state, places.priority(job)) then return end
+    local head = jobs.first_in(line, 1)[1]
+    local count = head and math.min(room(name, state, places.priority(head)), 100)
+    if head and count <= 0 then return end
+    for _, job in ipairs(head and jobs.first_in(line, count) or {}) do
+      if room(name, state, places.priority(job)) <= 0 then return end
       let_out(job, state)
     end
-  until not next_up[1]
+  until not head
   state.waiting = nil
   places.forget(line)
   if now >= state.ends then queue.shared = nil end

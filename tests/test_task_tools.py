@@ -9,8 +9,12 @@ from support.fleet import PATIENCE, until
 
 def test_a_task_sees_the_same_as_a_tool_on_a_worker_and_in_the_fixture(own, celeriac_harness, monkeypatch):
     def seen(where):
+        """By attempt, since a stock worker can begin a retry before the attempt that sent it has ended."""
         return {
-            way: [entry.partition(" ")[2] for entry in own.ledger if entry.startswith(f"{where}/{way} ")]
+            way: sorted(
+                (entry.split(" ", 2)[1:] for entry in own.ledger if entry.startswith(f"{where}/{way} ")),
+                key=lambda noted: noted[0],
+            )
             for way in tasks.WAYS
             if way != "hooks_raise" or celery.VERSION >= (5, 7)  # Until then, that failed the task.
         }

@@ -12,27 +12,31 @@ from support.shop import note
 WAYS = "plain fails hooks_raise retries quiet_retry autoretry exhausted ignores rejects".split()
 
 
+def sees(task, kwargs, what):
+    note(f"{kwargs['tag']} {task.request.retries} {what}")
+
+
 class Noting(Task):
     def __call__(self, *args, **kwargs):
-        note(f"{kwargs['tag']} __call__")
+        sees(self, kwargs, "__call__")
         return super().__call__(*args, **kwargs)
 
     def before_start(self, task_id, args, kwargs):
-        note(f"{kwargs['tag']} before_start {args}")
+        sees(self, kwargs, f"before_start {args}")
 
     def on_success(self, value, task_id, args, kwargs):
-        note(f"{kwargs['tag']} on_success {value}")
+        sees(self, kwargs, f"on_success {value}")
         if kwargs["way"] == "hooks_raise":
             raise ConnectionError("metrics are down")
 
     def on_retry(self, error, task_id, args, kwargs, info):
-        note(f"{kwargs['tag']} on_retry {error!r}")
+        sees(self, kwargs, f"on_retry {error!r}")
 
     def on_failure(self, error, task_id, args, kwargs, info):
-        note(f"{kwargs['tag']} on_failure {error!r}")
+        sees(self, kwargs, f"on_failure {error!r}")
 
     def after_return(self, status, value, task_id, args, kwargs, info):
-        note(f"{kwargs['tag']} after_return {status} {value!r}")
+        sees(self, kwargs, f"after_return {status} {value!r}")
 
 
 def make(url=None):
@@ -49,7 +53,7 @@ def make(url=None):
     )
     def act(self, way: str, tag: str):
         request = self.request
-        note(f"{tag} runs {request.task} {request.retries} {request.is_eager} {request.called_directly}")
+        sees(self, {"tag": tag}, f"runs {request.task} {request.is_eager} {request.called_directly}")
         first = not request.retries
         if way == "fails":
             raise KeyError("no")
@@ -65,7 +69,7 @@ def make(url=None):
         return way
 
     def postrun(kwargs, state, **_):
-        note(f"{kwargs['tag']} postrun {state}")
+        sees(act, kwargs, f"postrun {state}")
 
     signals.task_postrun.connect(postrun, sender=act, weak=False)
     app = Celeriac("shop", url, celery=celery)

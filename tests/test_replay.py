@@ -81,3 +81,22 @@ def test_a_failed_run_with_its_own_budget_and_a_shared_prompt_is_the_same_as_its
     reaches(run, "failed")
     again = replay(run)
     assert (again.difference, again.answer) == (None, None) and again.export.count('"status":"done"') >= 2
+
+
+def test_two_runs_of_one_agent_with_one_prompt_keep_their_own_replies(celeriac_harness):
+    app, numbers = Celeriac("again"), iter([1, 2])
+
+    @app.tool(read_only=True)
+    def double(number: int) -> int:
+        return 2 * number
+
+    def script(t):
+        if t.prompt == "Draw.":
+            return str(t.outputs[0]) if t.turn else call("double", number=next(numbers))
+        return call("drawer", prompt="Draw.") if t.turn < 2 else "Done."
+
+    lead = app.agent("lead", tools=[app.agent("drawer", tools=[double])])
+    celeriac_harness(app, script)
+    run = lead.start("Draw twice.")
+    assert run.result(60) == "Done." and [child.result() for child in run.children()] == ["2", "4"]
+    assert replay(run).difference is None

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from celeriac.errors import NotFound
 from celeriac.store import excerpts, keys
-from celeriac.store.link import Link
+from celeriac.store.link import Link, gone
 from celeriac.store.records import Call, Decision
 from celeriac.store.schema import JobDoc, RoundDoc, read_job, read_round
 from celeriac_workers.engine import keys as engine_keys
@@ -31,14 +30,10 @@ def adopt_jobs(round_id: str, docs: Sequence[bytes]) -> list[JobDoc]:
     try:
         jobs = list(map(read_job, docs))
     except msgspec.DecodeError:
-        raise _gone() from None
+        raise gone() from None
     for job in jobs:
         job.id = job_id(round_id, job.index)
     return jobs
-
-
-def _gone() -> NotFound:
-    return NotFound("The run was pruned, or part of its data is missing from Redis.")
 
 
 class Calls:
@@ -51,7 +46,7 @@ class Calls:
     async def rounds(self, ids: list[str]) -> list[RoundDoc]:
         docs = await self._link.values([("HGET", engine_keys.round(round_id), "round") for round_id in ids])
         if not all(docs):
-            raise _gone()
+            raise gone()
         rounds = list(map(read_round, docs))
         for round_id, found in zip(ids, rounds, strict=True):
             found.id = round_id
@@ -120,7 +115,7 @@ class Calls:
             if not number:
                 [piece] = await excerpts.resolve(self._link, _rounds_of([job], value), [piece])
             if not piece:
-                raise _gone()
+                raise gone()
             yield piece
             left, number = left - len(piece), number + 1
 
@@ -130,7 +125,7 @@ class Calls:
         )
         return [
             Call(
-                id=question_id(job),
+                id=question_id(job.id, job.question, job.why),
                 run_id=run_id,
                 name=job.name,
                 arguments=json.loads(given),
@@ -158,8 +153,8 @@ class Calls:
         return await self.describe(run_id, [job for whole in rounds for job in whole.calls])
 
 
-def question_id(job: JobDoc) -> str:
-    return f"{job.id}~{job.question}" if job.question > 1 and job.why in ("approval", "lost") else job.id
+def question_id(job: str, question: int, why: str | None) -> str:
+    return f"{job}~{question}" if question > 1 and why in ("approval", "lost") else job
 
 
 def _rounds_of(jobs: Sequence[JobDoc], value: Value) -> list[str]:

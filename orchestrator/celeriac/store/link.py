@@ -20,6 +20,10 @@ def no_run(run_id: str) -> NotFound:
     )
 
 
+def gone() -> NotFound:
+    return NotFound("The run was pruned, or part of its data is missing from Redis.")
+
+
 class Link:
     """A `patient` one waits through an outage. `usable` returns once stored data is in today's format."""
 

@@ -63,25 +63,28 @@ class Recording:
 
 
 class RecordedModel:
-    """A script. It knows a conversation by its first message, and by its agent's name in `metadata`."""
+    """A script. It knows a conversation by its first message, and by its agent's name in `metadata`. Those
+    that share both are begun in their recorded order, and then known by their first reply."""
 
     def __init__(self, recording: Recording) -> None:
-        self._replies: dict[tuple[str, str], list[Reply]] = {}
+        self._conversations: dict[tuple[str, str], deque[list[Reply]]] = defaultdict(deque)
         for run in recording.runs.values():
             log = recording.log(run)
             replies = [_reply(message["content"]) for message in log if message["role"] == "assistant"]
             if log and not run.run.config.program:
-                self._replies.setdefault(
-                    (run.run.agent, text_of(log[0]["content"])), [one for one in replies if one.content]
-                )
+                known_by = (run.run.agent, text_of(log[0]["content"]))
+                self._conversations[known_by].append([one for one in replies if one.content])
 
     def __call__(self, transcript: Transcript) -> Reply | Error:
-        replies = self._replies.get((transcript.body["metadata"]["user_id"], transcript.prompt), [])
-        return (
-            replies[transcript.turn]
-            if transcript.turn < len(replies)
-            else Error(400, "invalid_request_error", "The recording ends here.")
-        )
+        alike = self._conversations[transcript.body["metadata"]["user_id"], transcript.prompt]
+        replies = alike[0] if alike else []
+        if said := [message["content"] for message in transcript.messages if message["role"] == "assistant"]:
+            replies = next((one for one in alike if one and one[0] == _reply(said[0])), replies)
+        else:
+            alike.rotate(-1)
+        if transcript.turn < len(replies):
+            return replies[transcript.turn]
+        return Error(400, "invalid_request_error", "The recording ends here.")
 
 
 def _reply(blocks: list[dict[str, Any]]) -> Reply:

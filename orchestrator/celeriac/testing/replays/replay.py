@@ -14,9 +14,11 @@ from celeriac.app import Celeriac
 from celeriac.builtins.sleep import WAKING
 from celeriac.errors import Conflict, InvalidInput
 from celeriac.local.redis import private_redis
+from celeriac.programs import tool as run_code
 from celeriac.registry import Registry
 from celeriac.runs.run import Run
 from celeriac.store.budgets import Budget
+from celeriac.store.calls import question_id
 from celeriac.store.export_format import ExportedJob, ExportedRun
 from celeriac.testing.replays.recording import (
     RecordedModel,
@@ -153,7 +155,7 @@ def _waiting(
                 recording, recording.runs.get((then and then.child) or ""), again, again.runs[job.child]
             )
         elif job.state == "waiting":
-            yield job_id(new.rounds[-1].id, index) + f"~{job.question}" * (job.question > 1), job, then
+            yield question_id(job_id(new.rounds[-1].id, index), job.question, job.why), job, then
 
 
 def _decide(run: Run[Any], call: str, job: ExportedJob, then: ExportedJob | None) -> None:
@@ -201,7 +203,7 @@ def _differences(
 
 def _are_the_same_calls(before: list[ExportedJob], now: list[ExportedJob]) -> bool:
     """In any order. A program counts by the calls that it makes, and an edited call by its tool."""
-    loose = {"run_code", *(job.name for job in before if was_edited(job))}
+    loose = {run_code.NAME, *(job.name for job in before if was_edited(job))}
     old, new = (
         Counter(job.name if job.name in loose else key_of(call_of(job)) for job in jobs)
         for jobs in (before, now)

@@ -52,7 +52,7 @@ def make_twin(
                 turn_hooks=twin.turn_hooks,
             )
             definition = dataclasses.replace(
-                was, tools=tools, setup=setup, notify=None, queue=None, economy=False
+                was, tools=tools, toolbox=twin.toolbox, setup=setup, notify=None, queue=None, economy=False
             )
             twin.agents[agent.name] = Agent(definition, twin, twin.starter)
         return twin.agents[agent.name]

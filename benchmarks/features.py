@@ -107,19 +107,16 @@ def program_sizes(lab):
 
 @case
 def redis_per_conversation(lab):
+    def rounds(calls, size, said):
+        def script(t):
+            asked = [call("prose", size=size, page=t.turn * calls + n) for n in range(calls * (t.turn < 10))]
+            return Reply([ours.prose(said, 100 + t.turn), *asked], seconds=said / 650)
+
+        return f"10 rounds of {calls} results of {size:,} bytes, after {said} bytes of text", (1, script)
+
     words = "The order was shipped on Monday and should arrive within the week. "
-    shapes = {
-        "A chat of 10 streamed answers of 1.3 kB": (10, lambda t: Reply(words * 20, seconds=2)),
-        **{
-            f"10 rounds of 4 results of {size:,} bytes": (
-                1,
-                lambda t, size=size: Reply(
-                    [words * 3, *[call("text", size=size)] * 4 * (t.turn < 10)], seconds=0.3
-                ),
-            )
-            for size in (100, 1000, 2000, 6000)
-        },
-    }
+    shapes = dict([*(rounds(4, size, 200) for size in (100, 1000, 2000, 6000)), rounds(1, 3000, 500)])
+    shapes["A chat of 10 answers of 1.3 kB"] = (10, lambda t: Reply(ours.prose(1300, t.turn), seconds=2))
     with ScriptedClaude() as claude:
         os.environ.update(claude.env)
         lab.workers(1)

@@ -222,3 +222,24 @@ def test_it_waits_for_old_workers_accepts_runs_meanwhile_and_then_shuts_the_old_
     reaches(run, "waiting")
     run.approve(asked["id"])
     assert (run.result(PATIENCE), own.ledger.count("start w"), len(own.app.runs())) == ("Done.", 1, 2)
+
+
+def test_history_drains_a_full_redis_of_the_old_release(own, old):
+    worker = old.worker()
+    calls = batch(call("helper", prompt=own.script("Helped.")), call("big", size=300_000), call("fail"))
+    names = [f"old{n}" for n in range(10)]
+    for name in names:
+        old.start(name, calls, "Done.", "More.")
+    old.start("waiting", call("gated", tag="g"), "Done.")
+    before = {name: old(f"app.run({name!r}).result(60) and everything(app.run({name!r}))") for name in names}
+    [asked] = until(lambda: old("app.run('waiting').pending()"))
+    worker.kill()
+    own.redis.client.config_set("maxmemory", 1_000_000)
+    own.keep_history(f"sqlite:///{own.folder}/runs.db").worker()
+    until(lambda: own.redis.client.keys("celeriac:*:run:*") == [b"celeriac:{shop}:run:waiting"])
+    own.redis.client.config_set("maxmemory", 0)
+    assert own.app.count() == 21
+    assert all(holds(everything(own.app.run(name)), seen) for name, seen in before.items())
+    own.app.run("old0").send("And?")
+    own.app.run("waiting").approve(asked["id"])
+    assert [own.app.run(name).result(PATIENCE) for name in ("old0", "waiting")] == ["More.", "Done."]

@@ -42,6 +42,11 @@ def leave(fleet, *runs):
     until(lambda: not any(map(fleet.in_redis, runs)))
 
 
+def memory(fleet, *parts):
+    client = fleet.redis.client
+    return sum(client.memory_usage(key, samples=0) for part in parts for key in client.keys(f"*}}:{part}:*"))
+
+
 def all_of(run):
     readers = (run.info, run.result, run.messages, run.calls, run.children, lambda: list(run.events()))
     return [read() for read in readers] + [run.context]
@@ -263,14 +268,10 @@ def test_results_arguments_and_streamed_text_are_stored_once_and_read_back_whole
     assert list(run.events()) == live and all(
         list(run.events(after=n)) == live[n:] for n in range(0, len(live), 3)
     )
-    stored = [
-        key
-        for part in ("run", "log", "events", "round", "rounds", "data")
-        for key in own.redis.client.keys(f"*}}:{part}:*")
-    ]
     saved = run.export()
     own.app.runs()[0].delete()
-    used = sum(own.redis.client.memory_usage(key, samples=0) or 0 for key in stored)
-    assert used < 1.5 * len(json.dumps(run.messages(), ensure_ascii=False, separators=(",", ":")).encode())
+    conversation = len(json.dumps(run.messages(), ensure_ascii=False, separators=(",", ":")).encode())
+    assert memory(own, "log") < 0.7 * conversation
+    assert memory(own, "run", "events", "round", "rounds", "data") < 0.5 * conversation
     run.delete()
     assert list(own.app.import_run(saved).events()) == live

@@ -25,6 +25,14 @@ def test_a_higher_priority_passes_calls_that_are_in_the_queue_already(own, pool)
     assert starts(own) == ["high"] * 3 + ["mid"] * 12 + ["low"] * 50 + ["least"] * 3
 
 
+def test_a_job_that_stands_alone_calls_back_no_message_of_a_lower_priority(own):
+    runs = [own.start("Done.", priority=-1) for _ in range(5)]
+    own.shop.reader.s(own.script("Done.")).delay()
+    assert own.redis.client.llen("shop.turns") == 6
+    own.worker()
+    assert {run.result(PATIENCE) for run in runs} == {"Done."}
+
+
 def test_tenants_take_turns_in_a_queue_and_at_a_limit(own):
     turns = own.worker("-Q", "turns")
     for tool in ("write", "two_at_once"):

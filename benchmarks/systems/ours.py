@@ -36,6 +36,14 @@ def text(size: int) -> str:
 
 
 @app.tool(read_only=True)
+def prose(size: int, page: int) -> str:
+    """Text that compresses as real text does: a page of Python's own manual."""
+    from pydoc_data.topics import topics
+
+    return " ".join("".join(topics.values()).split())[page * size : (page + 1) * size]
+
+
+@app.tool(read_only=True)
 def look_up(value: int) -> int:
     return value
 
@@ -52,7 +60,7 @@ leaf = app.agent("leaf", tools=[gated])
 branch = app.agent("branch", tools=[leaf])
 scaler = app.agent(
     "scaler",
-    tools=[echo, nap, work, text, gated, branch],
+    tools=[echo, nap, work, text, prose, gated, branch],
     budget=Budget(turns=1_000_000, tokens=1e12),
 )
 

@@ -3,90 +3,35 @@
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, Unpack
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar, Unpack
 
 import msgspec
 from celery import current_task
 
 from celeriac import earlier, inputs, settings
 from celeriac.builtins import batch
-from celeriac.builtins.delegate import SubAgent
 from celeriac.claude import params as parameters
 from celeriac.claude.context import user_message
-from celeriac.claude.prices import price_of
-from celeriac.claude.tools import offer
+from celeriac.definition import Definition
 from celeriac.errors import InvalidInput
 from celeriac.maps import submission
 from celeriac.maps.map import Map
 from celeriac.options import RunOptions
-from celeriac.programs import signatures
-from celeriac.programs.tool import RunCode
 from celeriac.runs.run import Home as RunsHome
 from celeriac.runs.run import Run
 from celeriac.settings import Settings, ToolName
-from celeriac.store.budgets import DEFAULT_BUDGET, Budget
+from celeriac.store.budgets import DEFAULT_BUDGET
 from celeriac.store.runs import NewRun, Start
 from celeriac.store.schema import RunConfig, RunDoc, new_id, share_of, tags_of
-from celeriac.store.spec import Spec, digest_of
-from celeriac.turn.setup import Setup
 from celeriac_workers import telemetry
 from celeriac_workers.celery.binding import Binding
 from celeriac_workers.engine.claims import Claim
-from celeriac_workers.engine.schema import Limit
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.tools.schema import showable
 from celeriac_workers.tools.tool import Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
 
 Output = TypeVar("Output", covariant=True)
-_SLOW_TIMEOUT = 240
-
-
-@dataclass(frozen=True)
-class Definition:
-    name: str
-    description: str
-    system: list[dict[str, Any]] | None
-    tools: Sequence["Tool | ToolSource | dict[str, Any]"]
-    """Ours, servers that list theirs, and the API's own."""
-    setup: Setup
-    budget: Budget
-    results_bytes: int
-    notify: str | None
-    limits: tuple[Limit, ...]
-    priority: int
-    queue: str | None
-    economy: bool
-
-    @cached_property
-    def sub_agents(self) -> list["Agent[Any]"]:
-        return [tool.agent for tool in self.tools if isinstance(tool, SubAgent)]
-
-    @cached_property
-    def context_keys(self) -> set[str]:
-        """Those that a limit is counted `per`, here or in a sub-agent."""
-        own = (
-            tool.options.per if isinstance(tool, Tool) else getattr(tool, "per", None) for tool in self.tools
-        )
-        return set(filter(None, own)).union(*(agent.definition.context_keys for agent in self.sub_agents))
-
-    def encode_context(self, context: Mapping[str, Any] | None) -> bytes:
-        encoded = inputs.encode_context(context)
-        given = msgspec.json.decode(encoded or b"{}") if self.context_keys else {}
-        if missing := sorted(key for key in self.context_keys if given.get(key) is None):
-            raise InvalidInput(
-                f"A tool of the agent '{self.name}' has a limit per {missing[0]!r}, and context= does "
-                "not say "
-                f"whose run this is. Pass context={{{missing[0]!r}: ...}}."
-            )
-        return encoded
-
-    def unpriced_model(self, model: str | None = None) -> str | None:
-        """Here or in a sub-agent. `model` is a run's own."""
-        below = (agent.definition.unpriced_model() for agent in self.sub_agents)
-        model = model or self.setup.model
-        return next(filter(None, below), None) if price_of(model, self.setup.prices) else model
 
 
 class Home(RunsHome, Protocol):
@@ -98,12 +43,6 @@ class Home(RunsHome, Protocol):
     async def why_no_economy(self, tenant: str | None, params: Mapping[str, Any]) -> str | None: ...
     def name_tools(self, entries: Sequence[Any]) -> list[ToolName]: ...
     def find_tools(self, agent: str, names: list[ToolName]) -> list[Tool | ToolSource | dict[str, Any]]: ...
-
-
-class _Frozen(NamedTuple):
-    spec: Spec
-    encoded: bytes
-    digest: str
 
 
 @dataclass(frozen=True)
@@ -126,7 +65,6 @@ class Agent(Generic[Output]):
     def __init__(self, definition: Definition, home: Home, starter: Any) -> None:
         self.name, self.definition = definition.name, definition
         self._home, self._starter = home, starter
-        self._frozen: _Frozen | None = None
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
@@ -279,7 +217,7 @@ class Agent(Generic[Output]):
         own = Settings(
             system=spec.system or [] if config.own_system else None, tools=tools if config.own_tools else None
         )
-        frozen = await asyncio.to_thread(self._freeze, self._define(own))
+        frozen = await asyncio.to_thread(self._define(own).freeze)
         await store.runs.upgrade(run.id, frozen.digest, frozen.spec.unsafe, frozen.encoded)
 
     def _run(self, run_id: str) -> Run[Output]:
@@ -361,9 +299,7 @@ class Agent(Generic[Output]):
 
     async def _complete(self, start: _Start) -> Start:
         definition, own = start.definition, start.settings
-        frozen = (definition is self.definition and self._frozen) or await asyncio.to_thread(
-            self._freeze, definition
-        )
+        frozen = definition.frozen or await asyncio.to_thread(definition.freeze)
         config = RunConfig(
             spec=frozen.digest,
             model=own.model or definition.setup.model,
@@ -389,59 +325,3 @@ class Agent(Generic[Output]):
         return Start(
             start.id, run, frozen.encoded, start.messages, start.context, *start.lineage, start.is_named
         )
-
-    def fingerprint(self) -> str:
-        """Changes with anything that Claude is told. May block, while an MCP server lists its tools."""
-        setup = self.definition.setup
-        told = [
-            self.name,
-            setup.model,
-            parameters.to_store(setup.params),
-            setup.output and setup.output.format,
-        ]
-        return digest_of(msgspec.json.encode([told, self._freeze(self.definition).digest]))
-
-    def thaw(self) -> None:
-        """One of its tools was defined again."""
-        self._frozen = None
-
-    def _freeze(self, definition: Definition) -> _Frozen:
-        """May block, while an MCP server lists its tools."""
-        tools, theirs = [], []
-        for entry in definition.tools:
-            if isinstance(entry, dict):
-                theirs.append(entry)
-            else:
-                tools += [entry] if isinstance(entry, Tool) else self._home.toolbox.of_source(entry)
-        extra = {
-            entry.get("name"): entry
-            for entry in theirs
-            if entry.get("name") in [t.name for t in tools if t.options.type]
-        }
-        offered = [entry for entry in theirs if entry.get("name") not in extra]
-        library = None
-        if runner := next((tool for tool in tools if isinstance(tool, RunCode)), None):
-            library, shown = signatures.library(tools)
-            extra[runner.name] = {"description": f"{runner.options.description}\n\n{shown}"}
-        offered += [tool.definition | extra.get(tool.name, {}) for tool in tools]
-        offered = offer(self.name, [*offered, batch.DEFINITION], definition.setup.params)
-        rules = {tool.name: tool.rules() for tool in tools}
-        below = [(agent._frozen or agent._freeze(agent.definition)).spec for agent in definition.sub_agents]
-        waits = any(
-            r.needs_approval or r.ask_if_lost or r.name == "sleep" or (r.timeout or 0) > _SLOW_TIMEOUT
-            for r in (rule.member for rule in rules.values())
-        )
-        spec = Spec(
-            system=definition.system,
-            tools=offered,
-            rules=rules,
-            shown={tool.name: showable(tool.parameters.schema) for tool in tools},
-            library=library,
-            slow=waits or bool(below),
-            unsafe=not all(rule.member.safe for rule in rules.values()) or any(spec.unsafe for spec in below),
-        )
-        encoded = msgspec.json.encode(spec)
-        frozen = _Frozen(spec, encoded, digest_of(encoded))
-        if definition is self.definition:
-            self._frozen = frozen
-        return frozen

@@ -12,7 +12,7 @@ from celery import Celery, Signature, Task
 from redis.credentials import CredentialProvider
 
 from celeriac import as_task, inputs
-from celeriac.agent import Agent, Definition
+from celeriac.agent import Agent
 from celeriac.builtins import notify as notices
 from celeriac.claude import batches
 from celeriac.claude.client import ClientFactory, default_client
@@ -20,27 +20,25 @@ from celeriac.claude.output import OutputType
 from celeriac.claude.params import check_params, check_system
 from celeriac.claude.prices import Price
 from celeriac.claude.request import DEFAULT_MODEL
+from celeriac.definition import Definition
 from celeriac.errors import ConfigError, DefinitionError, InvalidInput
 from celeriac.history.settings import History
+from celeriac.job_code import JobCode
 from celeriac.local.redis import FOLDER, given_or_private, running_url
 from celeriac.options import AgentOptions
 from celeriac.queries import Queries
 from celeriac.registry import Registry
-from celeriac.store.batches import BatchGrant
 from celeriac.store.budgets import Budget
-from celeriac.store.script import SCRIPT
-from celeriac.store.turns import TurnGrant
 from celeriac.turn.gather import DEFAULT_RESULTS_BYTES
 from celeriac.turn.hooks import TurnHook
 from celeriac.turn.setup import Setup
 from celeriac_workers.celery import lifecycle
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.celery.handlers import Handlers
 from celeriac_workers.celery.pool import beside
 from celeriac_workers.celery.pool.dispatcher import DEFAULT_SLOTS
 from celeriac_workers.celery.pool.embedded import embedded_worker
 from celeriac_workers.engine.location import Location
-from celeriac_workers.engine.schema import Kind, Limit
+from celeriac_workers.engine.schema import Limit
 from celeriac_workers.loops import engine_loop
 from celeriac_workers.tools.hooks import CallHook
 from celeriac_workers.tools.options import ToolOptions, check_name, check_options
@@ -117,19 +115,7 @@ class Celeriac(Queries):
             registry.history = History(name, history, after, age)
         elif history_after is not None:
             raise DefinitionError("history_after= needs a history. Give history=, or set CELERIAC_HISTORY.")
-        handlers = Handlers(
-            script=SCRIPT,
-            grant_types={Kind.TURN: TurnGrant, Kind.BATCH: BatchGrant},
-            names=registry.job_names,
-            find=registry.find_handler,
-            queues=registry.queues,
-            job_of_task=as_task.job_of,
-            describe=registry.describe_worker,
-            wait_until_usable=registry.wait_until_usable,
-            agents_queues=registry.agents_queues,
-            close=registry.close_resources,
-            upkeep=lambda: registry.upkeep(age),
-        )
+        handlers = JobCode(registry, age).handlers()
         self.binding = Binding(name, self._locate, handlers, celery, turn_queue)
         self.celery = self.binding.celery
         lifecycle.watch(self.binding)
@@ -260,6 +246,7 @@ class Celeriac(Queries):
             priority=inputs.check_priority(DefinitionError, priority),
             queue=queue,
             economy=economy,
+            toolbox=registry.toolbox,
         )
         if definition.budget.usd and (unpriced := definition.unpriced_model()):
             raise DefinitionError(

@@ -1,56 +1,40 @@
-"""An app's tools and agents: checking them as they are defined, and finding the code for a job."""
+"""An app's tools and agents: checking them as they are defined, and finding them again."""
 
-import asyncio
 import contextlib
-import importlib
 import json
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from celeriac import as_task, notebooks
 from celeriac.agent import Agent
-from celeriac.builtins import builtin, notify
+from celeriac.builtins import builtin
 from celeriac.builtins.delegate import make_delegate
 from celeriac.builtins.read_result import make_read_result
 from celeriac.builtins.sleep import make_sleep, sleep
 from celeriac.claude.batches import unfit, why_not
-from celeriac.claude.client import Claude, ClientFactory, NoClient, default_client, has_credentials
+from celeriac.claude.client import Claude, ClientFactory, NoClient, default_client
 from celeriac.claude.output import OutputType
 from celeriac.claude.prices import Price
 from celeriac.claude.tools import check as check_tools
-from celeriac.economy import batch_job
 from celeriac.errors import DefinitionError, InvalidInput, NotFound
-from celeriac.history import settings as history
 from celeriac.history.settings import History
-from celeriac.programs.stage import take_stage
 from celeriac.programs.tool import make_run_code, run_code
 from celeriac.runs.run import Run
 from celeriac.settings import Settings, ToolName
-from celeriac.store import batches
 from celeriac.store.run_store import RunStore
 from celeriac.store.schema import RunDoc
-from celeriac.store.turns import TurnClaim
 from celeriac.turn.plan import BATCH_TOOL
-from celeriac.turn.setup import Setup, withdrawn
-from celeriac.turn.turn import take_turn
+from celeriac.turn.setup import Setup
 from celeriac_workers.celery.binding import Binding
-from celeriac_workers.celery.handlers import Handler, Place
 from celeriac_workers.celery.task_tools import TaskTool, is_task
-from celeriac_workers.engine.claims import Claim
-from celeriac_workers.engine.schema import Kind, Member
-from celeriac_workers.engine.verdicts import Failed, Lost, Returned, Verdict
-from celeriac_workers.loops import PerProcess, engine_loop
-from celeriac_workers.tools import call, resources
+from celeriac_workers.loops import PerProcess
+from celeriac_workers.tools import resources
 from celeriac_workers.tools.hooks import Hooks
 from celeriac_workers.tools.options import Queue, check_name, client_side_name
 from celeriac_workers.tools.tool import Rules, Tool
 from celeriac_workers.tools.toolbox import Toolbox, ToolSource
-
-if TYPE_CHECKING:
-    from celeriac.history.store import HistoryStore
 
 
 class Registry:
@@ -65,9 +49,9 @@ class Registry:
         self.agents: dict[str, Agent[Any]] = {}
         self.call_hooks, self.turn_hooks = Hooks(), Hooks()
         self.resources: dict[Any, resources.Resource] = {}
-        self.client, self._prices = client, prices
+        self.client, self.prices = client, prices
         self.claude = PerProcess(lambda: Claude(self.client))
-        self.binding, self._attached_celery = binding, attached_celery
+        self.binding, self.attached_celery = binding, attached_celery
         self._store: RunStore | None = None
         self.history: History | None = None
         self.starter: Any = None
@@ -108,10 +92,6 @@ class Registry:
                 )
         self.resources[resource.type] = resource
 
-    def close_resources(self) -> None:
-        for resource in reversed(self.resources.values()):
-            resource.close()
-
     def add_tool(self, origin: Any, options: dict[str, Any]) -> Tool:
         scope = resources.in_scope.set(self.resources)
         try:
@@ -131,7 +111,7 @@ class Registry:
         elif origin is run_code:
             tool = make_run_code(lambda: self.store().patient, options)
         elif is_task(origin):
-            tool = TaskTool(origin, self._attached_celery, options)
+            tool = TaskTool(origin, self.attached_celery, options)
         elif hasattr(origin, "to_dict") and hasattr(origin, "call"):
             tool = Tool.from_beta_tool(origin, options)
         else:
@@ -140,7 +120,7 @@ class Registry:
         if self._is_defined_again("tool", tool.name) and tool.name in self.toolbox.tools:
             tool = self.toolbox.replace(tool, origin)
             for agent in self.agents.values():
-                agent.thaw()
+                agent.definition.frozen = None
         else:
             self.toolbox.add(tool, origin)
         self.declare_queue(tool.options.queue)
@@ -161,7 +141,7 @@ class Registry:
 
     def keep_queues_apart(self, queue: object, others: Collection[object]) -> None:
         """On our pool a queue has the slots of turns or those of tools."""
-        if queue and queue in others and self._attached_celery is None:
+        if queue and queue in others and self.attached_celery is None:
             raise DefinitionError(
                 f"The queue '{queue}' would hold both an agent's turns and tools. Give one another."
             )
@@ -267,123 +247,13 @@ class Registry:
     def queue_for(self, rules: Rules) -> str:
         return self.binding().turn_queue if rules.with_turns else self.binding().queue(rules.member.queue)
 
-    def job_names(self) -> list[tuple[Kind, str]]:
-        calls = [(Kind.CALL, name) for name in list(self.toolbox.tools)]
-        turns = [(Kind.TURN, name) for name in list(self.agents)]
-        starts = [(Kind.START, name + as_task.SUFFIX) for _, name in turns]
-        starts += [(Kind.NOTICE, history.JOB)] * bool(self.history)
-        return [*calls, *turns, *starts, (Kind.NOTICE, notify.NAME), (Kind.BATCH, batches.JOB)]
-
-    def find_handler(self, kind: Kind, name: str) -> Handler | None:
-        if kind is Kind.TURN:
-            setup = self._setup_of(name)
-            return Handler(partial(self._take_turn, setup), Place.ENGINE_LOOP) if setup else None
-        if name == batches.JOB:
-            needs = (self.claude.get(), self.store().patient, self._prices, self._setup_of)
-            return Handler(partial(batch_job.attend, *needs), Place.ENGINE_LOOP)
-        if name == history.JOB:
-            return Handler(self._move, Place.THREAD) if self.history else None
-        if name == notify.NAME:
-            return Handler(
-                partial(notify.notify, self._attached_celery or self.binding().celery), Place.THREAD
-            )
-        if name.endswith(as_task.SUFFIX):
-            return (
-                Handler(self.starter.serve, Place.THREAD)
-                if name.removesuffix(as_task.SUFFIX) in self.agents
-                else None
-            )
-        tool = self.toolbox.find(name)
-        if tool is None:
-            return None
-        if not tool.is_async:
-            return Handler(partial(self._call, tool), Place.THREAD)
-        place = Place.ENGINE_LOOP if tool.options.queue is Queue.TURNS else Place.GUEST_LOOP
-        return Handler(partial(self._call_async, tool), place)
-
-    def _move(self, claim: Claim[Any]) -> Verdict:
-        from celeriac.history.mover import move
-
-        assert self.history
-        return move(cast("HistoryStore", self.store().patient), self.history, claim)
-
-    def upkeep(self, retention: float | None) -> dict[str, Any]:
-        """For `hooks.sweep`."""
-        upkeep: dict[str, Any] = {"retention": retention} if retention else {}
-        if self.history:
-            mover = Member(
-                name=history.JOB, kind=Kind.NOTICE, index=0, queue=self.binding().turn_queue, safe=True
-            )
-            upkeep["history"] = {"after": self.history.after, "member": mover}
-        return upkeep
-
-    def _take_turn(self, setup: Setup, claim: TurnClaim) -> Awaitable[Verdict]:
-        if claim.grant.config.program:
-            return take_stage(setup, self.store().patient, claim)
-        return take_turn(setup, self.claude.get(), self.store().patient, claim)
-
-    def queues(self) -> set[str]:
-        """Those that its jobs go to."""
-        binding = self.binding()
-        named = {self.queue_for(tool.rules()) for tool in self.toolbox.tools.values()}
-        return (
-            named
-            | binding.turn_queues
-            | {binding.queue(source.queue or "") for source in self.toolbox.sources}
-        )
-
     def start_pending(self, pending: as_task.Pending) -> Run[Any]:
         context = json.loads(pending.context) if pending.context else None
         own = msgspec.json.decode(pending.settings, type=Settings)
         return self.agents[pending.agent].start_with(own, pending.prompt, pending.id, context)
 
-    async def wait_until_usable(self) -> None:
-        await self.store().patient.wait_until_usable()
-
-    def describe_worker(self, queues: list[str]) -> dict[str, Any]:
-        about: dict[str, Any] = {"tools": list(self.toolbox.tools), "agents": list(self.agents)}
-        if any(agent.queue in queues for agent in self.agents.values()):
-            importlib.import_module("anthropic")  # Now, so that the first turn does not stall the loop.
-            about["has_key"] = has_credentials(self.client)
-        return about
-
-    def _setup_of(self, agent: str) -> Setup | None:
+    def setup_of(self, agent: str) -> Setup | None:
         return self.agents[agent].definition.setup if agent in self.agents else None
 
     def output_of(self, agent: str) -> OutputType | None:
-        return setup.output if (setup := self._setup_of(agent)) else None
-
-    def _refusal(self, tool: Tool, claim: Claim[Any]) -> Verdict | None:
-        """A call may have waited for days, and a deploy taken its tool from the agent meanwhile."""
-        agent = self.agents.get(claim.grant.agent)
-        if agent and not claim.grant.own_tools and not agent.definition.setup.allows(tool.name):
-            return Failed(withdrawn(tool.name), "Withdrawn", "invalid")
-        return None
-
-    def _call(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        if claim.grant.in_review:
-            return self._review(tool, claim)
-        return self._refusal(tool, claim) or call.run(tool, self._report_progress, self.call_hooks, claim)
-
-    async def _call_async(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        if claim.grant.in_review:
-            return await asyncio.to_thread(self._review, tool, claim)
-        return self._refusal(tool, claim) or await call.run_async(
-            tool, self._report_progress, self.call_hooks, claim
-        )
-
-    def _review(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        async def load() -> Returned | None:
-            calls = self.store().patient.calls
-            with contextlib.suppress(NotFound):
-                if job := await calls.job(claim.job):
-                    result = Returned(await calls.value(job, "out"), await calls.value(job, "media"))
-                    # A cancel meanwhile would have put its own text in the result's place.
-                    return result if (job := await calls.job(claim.job)) and job.in_review else None
-            return None
-
-        result = engine_loop.wait(load())
-        return call.review(tool, self.call_hooks, claim, result) if result else Lost()
-
-    def _report_progress(self, claim: Claim[Any], message: str) -> None:
-        self.store().turns.report_progress(claim, message)
+        return setup.output if (setup := self.setup_of(agent)) else None

@@ -110,7 +110,7 @@ def _default_id(agent: "Agent[Any]", template: "Template", table: "Table", optio
     from celeriac import inputs
     from celeriac.claude.reply import dump
 
-    digest = hashlib.sha256(dump([agent.fingerprint(), options["tenant"], options["labels"]]))
+    digest = hashlib.sha256(dump([agent.definition.fingerprint(), options["tenant"], options["labels"]]))
     for prompt in template.prompts(table):
         digest.update(dump(inputs.to_blocks(prompt)))
     return f"map-{digest.hexdigest()[:16]}"

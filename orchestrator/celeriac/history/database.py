@@ -154,12 +154,16 @@ class Database:
         return list(ours)
 
     def delete(self, roots: list[str], version: int) -> None:
-        with contextlib.suppress(Rejected), self._transaction() as connection:
-            self._raise_version(connection, roots, version, deleted=True)
-            old = versions.c.version < version - _DELETIONS_KEPT
-            connection.execute(versions.delete().where(versions.c.app == self._app, versions.c.deleted, old))
-            return
-        self.delete(roots, version)  # A first copy was committed meanwhile.
+        old = (
+            versions.c.app == self._app,
+            versions.c.deleted,
+            versions.c.version < version - _DELETIONS_KEPT,
+        )
+        while True:  # It is rejected if a first copy was committed meanwhile.
+            with contextlib.suppress(Rejected), self._transaction() as connection:
+                self._raise_version(connection, roots, version, deleted=True)
+                connection.execute(versions.delete().where(*old))
+                return
 
     def root_of(self, run_id: str) -> str:
         """Empty if there is no such run."""
@@ -253,7 +257,6 @@ def _rows(
     run: ExportedRun, root: str, position: int, ended: int | None
 ) -> Iterator[tuple[sql.Table, dict[str, Any]]]:
     facts = run.run
-    doc = RunDoc(**msgspec.structs.asdict(facts), round=run.rounds[-1].id, turn=len(run.rounds) - 1)
     plain = {name: getattr(facts, name) for name in ("id", "agent", "tenant", "labels")}
     plain |= {name: getattr(facts.usage, name) for name in (*tables.COUNTS, "usd")}
     plain |= {"started_at": _moment(int(facts.order)), "ended_at": _moment((ended or facts.updated) * 1000)}
@@ -270,7 +273,7 @@ def _rows(
     place = {"root_id": root, "position": position, "run_id": facts.id, "format": export_format.VERSION}
     yield (
         exports,
-        place | {"facts": msgspec.json.encode(doc), "line": zlib.compress(msgspec.json.encode(run))},
+        place | {"facts": msgspec.json.encode(run.doc()), "line": zlib.compress(msgspec.json.encode(run))},
     )
     yield from (
         (labels, {"run_id": facts.id, "name": name, "value": value}) for name, value in facts.labels.items()

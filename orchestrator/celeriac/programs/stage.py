@@ -69,7 +69,8 @@ class _Stage:
         grant, round_id = self._grant, place_of(self._claim.job)[0]
         if not self._spec.library:
             raise ToolError("This run has no tools for programs.")
-        code = msgspec.json.decode(grant.log[0])["content"][0]["text"]
+        [message] = await self._store.turns.context(self._claim)
+        code = msgspec.json.decode(message)["content"][0]["text"]
         program = sandbox.Program(code, self._spec.library, self._claim.scope, self._earlier)
 
         async def advance(state: bytes | None, outcomes: "Outcomes", now: int, check: bool = False) -> "Stop":

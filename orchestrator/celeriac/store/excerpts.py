@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from celeriac.errors import NotFound
-from celeriac.store import keys
-from celeriac.store.link import Link
+from celeriac.store import keys, log
+from celeriac.store.link import Link, gone
 from celeriac.store.schema import read_round
 from celeriac_workers.engine import keys as engine_keys
 
@@ -49,9 +48,9 @@ async def resolve(link: Link, rounds: Sequence[str], values: list[bytes]) -> lis
         asked = [
             ("LINDEX", keys.log(read_round(doc).scope), n) for doc, (_, n) in zip(docs, places, strict=True)
         ]
-        messages = dict(zip(places, await link.values(asked), strict=True))
+        messages = dict(zip(places, map(log.unpack, await link.values(asked)), strict=True))
     if not (all(docs) and all(messages.values())):
-        raise NotFound("The run was pruned, or part of its data is missing from Redis.")
+        raise gone()
     for at, (number, offset, length, is_escaped) in pointers.items():
         found = messages[rounds[at], number][offset : offset + length]
         values[at] = msgspec.json.decode(b'"%s"' % found).encode() if is_escaped else found

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from celeriac.claude.context import Memo
 from celeriac.store.records import Items, Status, Usage
-from celeriac.store.schema import DecisionDoc, Feed, RunConfig
+from celeriac.store.schema import DecisionDoc, Feed, RunConfig, RunDoc
 from celeriac_workers.engine.schema import Fallback, Limit, Recall
 
 FORMAT, VERSION = "celeriac-run", 2
@@ -131,3 +131,6 @@ class ExportedRun(Struct, omit_defaults=True, kw_only=True, gc=False):
     """Of the requests that must not act twice, such as messages with an id."""
     prompts: list[str] = []
     """Of a map's items that have not started."""
+
+    def doc(self) -> RunDoc:
+        return RunDoc(**msgspec.structs.asdict(self.run), round=self.rounds[-1].id, turn=len(self.rounds) - 1)

@@ -24,7 +24,7 @@ from celeriac.store.export_format import (
 from celeriac.store.link import Link, no_run
 from celeriac.store.records import Status, Usage
 from celeriac.store.runs import Runs, no_model
-from celeriac.store.schema import JobDoc, RunDoc, new_id, read_round, read_run, request_id
+from celeriac.store.schema import JobDoc, RunDoc, is_lasting_mark, new_id, read_round, read_run
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine.schema import job_id
 
@@ -111,7 +111,7 @@ class Exports:
             events=list(map(msgspec.Raw, stored_events)),
             rounds=exported_rounds,
             context=(await self._runs.context(run)).decode() if with_context else "",
-            marks=[mark.decode() for mark in marks if len(mark) == len(request_id("once"))],
+            marks=[mark.decode() for mark in marks if is_lasting_mark(mark)],
         )
         if items := exported.run.items:
             del children[items.total :]
@@ -122,9 +122,10 @@ class Exports:
     async def _events(self, run_id: str, count: int) -> list[bytes]:
         found: list[bytes] = []
         while len(found) < count:
-            found += await self._runs.stored_events(
-                run_id, len(found), min(count - len(found), 1000)
-            ) or _gone(run_id)
+            more = await self._runs.stored_events(run_id, len(found), min(count - len(found), 1000))
+            if not more:
+                raise no_run(run_id)
+            found += more
         return found
 
     async def _with_values(self, rounds: list[WholeRound]) -> list[ExportedRound]:
@@ -163,10 +164,6 @@ class Exports:
             for (found, calls, turn), (plan, _), answer in zip(rounds, texts, answers, strict=True)
             if found.memo
         ]
-
-
-def _gone(run_id: str) -> list[bytes]:
-    raise no_run(run_id)
 
 
 async def _nothing() -> list[bytes]:

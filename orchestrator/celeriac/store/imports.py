@@ -15,7 +15,7 @@ from celeriac.store import keys, ops
 from celeriac.store.export_format import ExportedJob, ExportedRound, ExportedRun, RunFacts
 from celeriac.store.figures import chain_by_key, label_of, round_figures
 from celeriac.store.link import Link
-from celeriac.store.schema import JobDoc, RoundDoc, RunDoc, new_id, tags_of
+from celeriac.store.schema import JobDoc, RoundDoc, is_lasting_mark, new_id, tags_of
 from celeriac.store.spec import digest_of, read_spec
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine import pieces
@@ -179,7 +179,7 @@ class _Steps:
     def of(self, run: ExportedRun) -> Iterator[Op[None]]:
         """Parents must come first."""
         facts, spec, importer = run.run, bytes(run.spec), self.importer
-        doc = RunDoc(**msgspec.structs.asdict(facts), round=run.rounds[-1].id, turn=len(run.rounds) - 1)
+        doc = run.doc()
         doc.id, doc.tags = "", tags_of(facts.tenant, facts.labels)
         if self._depths:
             doc.root, doc.depth = importer.root, self._depths[facts.parent] + 1
@@ -199,7 +199,9 @@ class _Steps:
                 yield ops.import_items(importer=importer, id=facts.id, key=key.name, at=at, items=part)
         prompts = enumerate(run.prompts, facts.items.started if facts.items else 0)
         yield from _fields(importer, keys.prompts, facts.id, {str(at): text.encode() for at, text in prompts})
-        yield from _fields(importer, keys.run, facts.id, {mark: b"1" for mark in run.marks if len(mark) > 16})
+        yield from _fields(
+            importer, keys.run, facts.id, {mark: b"1" for mark in run.marks if is_lasting_mark(mark)}
+        )
         for turn, stored in enumerate(run.rounds):
             yield from _round_steps(importer, facts, turn, stored, stored is run.rounds[-1])
 

@@ -7,7 +7,7 @@ run = Key("run", "hash")
 """By run: its document under `run`, a top-level run's `context`, and a mark for each request that
 steered it."""
 log = Key("log", "list")
-"""By run: the conversation, append-only."""
+"""By run: the conversation, append-only. See `log.py`."""
 inbox = Key("inbox", "list")
 """By run: messages that wait for the next turn."""
 events = Key("events", "list")

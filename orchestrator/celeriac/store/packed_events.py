@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from celeriac.store import keys
+from celeriac.store import keys, log
 from celeriac.store.link import Link
 
 _SAID = b'"said":'
@@ -44,7 +44,7 @@ async def read(link: Link, run_id: str, first: int, count: int) -> list[bytes]:
     if not all(messages):
         return []
     for (position, said), message in zip(replies, messages, strict=True):
-        texts = {kind: text.encode() for kind, text in spoken(message).items()}
+        texts = {kind: text.encode() for kind, text in spoken(log.unpack(message)).items()}
         offsets, time = dict.fromkeys(texts, 0), said["at"]
         for at in range(said["from"] - start, position - start):
             if found[at][:1] != b"{":

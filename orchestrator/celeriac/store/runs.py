@@ -12,7 +12,7 @@ import msgspec
 from celeriac import events, inputs
 from celeriac.claude.reply import dump
 from celeriac.errors import ConfigError, Conflict, InvalidInput
-from celeriac.store import excerpts, keys, ops, packed_events
+from celeriac.store import excerpts, keys, log, ops, packed_events
 from celeriac.store.link import Link
 from celeriac.store.ops import NewRun as NewRun
 from celeriac.store.records import Status
@@ -26,7 +26,6 @@ from celeriac_workers.text import repair
 from celeriac_workers.tools.call import ToolError
 
 _EVENTS_AT_ONCE = 2000
-MESSAGES_AT_ONCE = 2  # Each may hold megabytes of attachments.
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Runs:
             root_task=start.root_task,
             parent_task=start.parent_task,
             spec=start.spec,
-            messages=start.messages,
+            messages=list(map(log.pack, start.messages)),
             context=start.context or None,
             unchecked=start.unchecked,
         )
@@ -79,8 +78,9 @@ class Runs:
 
     async def start_sub_agent(self, claim: Claim[Any], start: Start) -> None:
         """The call then waits for it, and its claim is settled."""
+        messages = list(map(log.pack, start.messages))
         request = ops.start_sub_agent(
-            claim=claim.ref, run=start.run, round=new_id(), spec=start.spec, messages=start.messages
+            claim=claim.ref, run=start.run, round=new_id(), spec=start.spec, messages=messages
         )
         try:
             await self._link.call(request)
@@ -136,7 +136,7 @@ class Runs:
         return await self._link.value("HGET", keys.run(run.root or run.id), "context")
 
     async def log(self, run_id: str, first: int = 0, end: int | None = None) -> list[bytes]:
-        return await self._link.items(keys.log(run_id), first, end, MESSAGES_AT_ONCE)
+        return list(map(log.unpack, await self._link.items(keys.log(run_id), first, end, log.AT_ONCE)))
 
     async def inbox(self, run_id: str) -> list[bytes]:
         return await self._link.values([("LRANGE", keys.inbox(run_id), 0, -1)])

@@ -212,6 +212,11 @@ def request_id(once: str | None) -> str:
     return new_id() if once is None else digest(once)
 
 
+def is_lasting_mark(field: str | bytes) -> bool:
+    """In a run's hash: that of a request with a `once`, which is longer than any other field."""
+    return len(field) > 16
+
+
 read_job = msgspec.json.Decoder(JobDoc).decode
 read_round = msgspec.json.Decoder(RoundDoc).decode
 read_run = msgspec.json.Decoder(RunDoc).decode

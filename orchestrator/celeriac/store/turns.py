@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from celeriac.claude.context import Memo
-from celeriac.store import excerpts, keys, ops, packed_events
+from celeriac.store import excerpts, keys, log, ops, packed_events
 from celeriac.store.link import Link
 from celeriac.store.ops import Report as Report
 from celeriac.store.ops import TurnGrant as TurnGrant
@@ -30,6 +30,14 @@ class Turns:
             self._specs[digest] = spec
         return self._specs[digest]
 
+    async def context(self, claim: TurnClaim) -> list[bytes]:
+        """The messages since the last summary. Unless they are large, they came with the claim."""
+        grant = claim.grant
+        stored = grant.log or await self._link.items(
+            keys.log(claim.scope), grant.memo.context_at, grant.log_length, log.AT_ONCE
+        )
+        return list(map(log.unpack, stored))
+
     def configure(self, claim: TurnClaim, model: str, params: str) -> None:
         self._link.client.send(ops.configure(claim=claim.ref, model=model, params=params))
 
@@ -39,7 +47,11 @@ class Turns:
         shown = _locate(message, grant.log_length, "out", results.items())
         return self._link.client.call(
             ops.append(
-                claim=claim.ref, at=grant.log_length, inbox=len(grant.inbox), message=message, excerpts=shown
+                claim=claim.ref,
+                at=grant.log_length,
+                inbox=len(grant.inbox),
+                message=log.pack(message),
+                excerpts=shown,
             )
         )
 
@@ -76,7 +88,7 @@ class Turns:
                 calls=calls,
                 memo=memo,
                 stop_reason=stop_reason,
-                messages=messages,
+                messages=messages if answer else list(map(log.pack, messages)),
                 plan=plan,
                 state=state,
                 answer=answer,

@@ -66,9 +66,8 @@ class Harness(contextlib.ExitStack):
 
     def _fork_worker(self) -> None:
         parent = os.getpid()
-        self.app.registry.describe_worker(
-            [self.app.binding.turn_queue]
-        )  # Imports the SDK once, before forks.
+        binding = self.app.binding
+        binding.handlers.describe([binding.turn_queue])  # Imports the SDK once, before forks.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._pid = os.fork()  # A fork has the test's own functions and patches.
         if not self._pid:

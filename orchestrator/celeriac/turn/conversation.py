@@ -30,7 +30,7 @@ class Conversation(contextlib.ExitStack):
 
     async def load(self, spec: Spec) -> Context:
         store, claim, grant, memo = self._store, self._claim, self._claim.grant, self._claim.grant.memo
-        log = grant.log or await store.runs.log(claim.scope, memo.context_at, grant.log_length)
+        log = await store.turns.context(claim)
         blocks: list[dict[str, Any]] = []
         if grant.calls:
             round_id, most = place_of(claim.job)[0], grant.config.results_bytes

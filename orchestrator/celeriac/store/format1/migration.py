@@ -16,8 +16,9 @@ from celeriac.errors import ConfigError, Conflict, RedisUnavailable
 from celeriac.store import imports
 from celeriac.store.format1.exports import StoredRound, StoredRun, convert
 from celeriac.store.link import Link
+from celeriac.store.log import AT_ONCE
 from celeriac.store.ops import Taken
-from celeriac.store.runs import MESSAGES_AT_ONCE, Runs, Start, check_same_start
+from celeriac.store.runs import Runs, Start, check_same_start
 from celeriac.store.schema import new_id
 from celeriac_workers.celery.connections import Connections
 from celeriac_workers.engine.client import PATIENCE, newer_format
@@ -224,7 +225,7 @@ class Migration:
             ]
         )
         lists = [
-            old.items(f"{name}:{run_id}", 0, int(length), MESSAGES_AT_ONCE if name == "log" else 1000)
+            old.items(f"{name}:{run_id}", 0, int(length), AT_ONCE if name == "log" else 1000)
             for name, [length] in zip(_LISTS, lengths, strict=True)
         ]
         said, inbox, events, children, round_ids = await asyncio.gather(*lists)

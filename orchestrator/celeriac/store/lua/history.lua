@@ -25,6 +25,10 @@ local function settings()
   return keys.meta():doc('history')
 end
 
+local function idle_time(after)
+  return math.max(after * 1000, LEASE)
+end
+
 function history.is_on()
   return settings() ~= nil
 end
@@ -63,12 +67,11 @@ function history.take(args)
 end
 
 function history.confirm(args)
-  local idle = math.max(args.after * 1000, LEASE)
   for _, id in ipairs(args.ids) do
     local root = runs.visible(id)
     if root and root.copy == args.token then
       root.copy = 'kept'
-      keys.recorded():add(id, math.max(keys.ended():score(id) or now, now - idle + LEASE))
+      keys.recorded():add(id, math.max(keys.ended():score(id) or now, now - idle_time(args.after) + LEASE))
       keys.ended():remove(id)
     end
   end
@@ -135,7 +138,7 @@ end
 -- True if it found work.
 function history.sweep(upkeep)
   local state = settings() or keys.meta():put('history', {left = 0, look_at = 0})
-  state.idle = upkeep.history and math.max(upkeep.history.after * 1000, LEASE)
+  state.idle = upkeep.history and idle_time(upkeep.history.after)
   chores.add('history', '')
   if not upkeep.history or (state.round and rounds.get(state.round)) then return end
   local waiting = keys.ended():count()

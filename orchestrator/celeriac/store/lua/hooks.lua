@@ -148,6 +148,6 @@ end
 
 function hooks.sweep(args)
   local upkeep = args.upkeep
-  local moves = (upkeep.history or keys.meta():doc('history')) and history.sweep(upkeep)
+  local moves = (upkeep.history or history.is_on()) and history.sweep(upkeep)
   return upkeep.retention and prune.expired(upkeep.retention) or moves
 end

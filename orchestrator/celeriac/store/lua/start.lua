@@ -3,6 +3,7 @@
 local clock = require('clock')
 local db = require('db')
 local events = require('events')
+local history = require('history')
 local indexes = require('indexes')
 local interrupt = require('interrupt')
 local jobs = require('jobs')
@@ -49,7 +50,7 @@ function start.run(args)
     return {agent = taken.agent, tenant = taken.tenant, is_map = taken.items and true},
       {context = keys.run(taken.root or taken.id):get('context')}
   end
-  if args.unchecked and keys.meta():doc('history') then return db.refuse('history') end
+  if args.unchecked and history.is_on() then return db.refuse('history') end
   start.create(args.id, args, {root = args.root_task, parent = args.parent_task})
   metrics.count('runs', 'started', args.run.agent, 1)
   if args.context then keys.run(args.id):set('context', args.context) end

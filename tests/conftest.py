@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -11,6 +12,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# On a busy disk one fsync can take seconds, and a Redis that syncs each write then looks dead. What a
+# killed process had written stays in memory just as well.
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 * 10**9:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 
 @pytest.fixture(scope="session")

@@ -124,6 +124,7 @@ def test_a_scheduled_start_is_held_by_no_worker_shows_no_context_and_can_be_revo
 
 def test_a_notice_outlasts_the_worker_that_was_about_to_run_it(own):
     turns, frozen = own.worker("-Q", "turns"), own.worker("-Q", "tools")
+    until(lambda: sum(one["cmd"] == "blmove" for one in own.redis.client.client_list()) == 2)
     frozen.signal(signal.SIGSTOP)
     run = own.start("Done.", agent="noisy")
     until(lambda: own.redis.client.keys("celeriac:{shop}:landing:*:shop.tools"))

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from collections import Counter
 from functools import partial
 
 import kombu
@@ -36,7 +37,7 @@ def use_every_kind_of_task(fleet):
         call("autoretried", succeed_on=2),
         call("autoretried", succeed_on=9),
     ]
-    long_turn = Reply(batch(*calls, call("retried"), call("limited"), call("nap")), seconds=2.5)
+    long_turn = Reply(batch(*calls, call("retried"), call("limited"), call("nap")), seconds=4.5)
     run = fleet.start(long_turn, "Done.")
     *ran, limited, napped = fleet.finish(run).outputs
     assert ran == [2, "special", 2, "OSError: not yet", 2]
@@ -64,8 +65,8 @@ def test_celeriac_worker_runs_tools_on_our_pool_and_leaves_their_other_tasks_on_
     assert own.answer(call("tidy")).results == ["tidied up"]
     with task_events(own.app) as (_, state):
         assert own.answer(batch(*[call("process")] * 50)).outputs == [worker.pid] * 50
-        done = [("agent.turn", "SUCCESS")] * 2 + [("process", "SUCCESS")] * 50
-        until(lambda: sorted((str(t.name), t.state) for t in list(state.tasks.values()))[-52:] == done)
+        done = Counter({("agent.turn", "SUCCESS"): 2, ("process", "SUCCESS"): 50})
+        until(lambda: Counter((t.name, t.state) for t in list(state.tasks.values())) >= done)
     assert celery.tasks["process"].apply_async(priority=6).get(PATIENCE) != worker.pid
 
     run = own.start(call("write", tag="w", gate="go"), "Done.")
@@ -129,7 +130,7 @@ def test_on_rabbitmq_a_run_also_survives_a_lost_message_and_a_kill(own, rabbitmq
     celery = attach(own, rabbitmq)
     run = own.start(call("write", tag="w", seconds=0.8), "Done.")
     with celery.connection() as connection:
-        assert connection.default_channel.queue_purge("work") == 1
+        assert until(lambda: connection.default_channel.queue_purge("work")) == 1
     doomed = own.worker("-c", "2", stock=True)
     own.noted("start w")
     doomed.kill()

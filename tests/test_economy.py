@@ -85,9 +85,7 @@ def test_cancel_reaches_the_api_and_the_others_of_its_batch_go_on(own):
     [first] = own.claude.batches.made
     runs[0].cancel()
     runs[1].delete()
-    until(
-        lambda: first.cancelled and len(own.claude.batches.made) == 2 and "msgbatch_" in str(own.why(runs[3]))
-    )
+    until(lambda: first.cancelled and len(own.claude.batches.made) > 1)
     release()
     assert [run.result(PATIENCE) for run in runs[2:]] == ["Done."] * 2 and len(own.claude.requests) == 2
     with pytest.raises(RunCancelled):

@@ -168,11 +168,13 @@ def test_siblings_that_wait_for_the_cache_are_woken_and_do_not_poll(own):
     first = own.script(lambda t: Error(headers={"retry-after": "0.05"}) if not begun else "Helped.")
     run = own.start(batch(*[call("helper", prompt=first)] * 50), "Done.")
     until(lambda: sum(request.prompt == first for request in list(own.claude.requests)) >= 10)
-    turns = [
-        json.loads(own.redis.client.hget("celeriac:{shop}:round:" + own.doc(child).round, "body"))
-        for child in run.children()
-    ]
-    assert sum(turn.get("why") == "cache" and turn["sends"] == 1 for turn in turns) >= 48
+
+    def sent_once_and_waiting():
+        rounds = ("celeriac:{shop}:round:" + own.doc(child).round for child in run.children())
+        turns = [json.loads(own.redis.client.hget(key, "body")) for key in rounds]
+        return sum(turn.get("why") == "cache" and turn["sends"] == 1 for turn in turns)
+
+    until(lambda: sent_once_and_waiting() >= 45)  # Every ten seconds, another takes the first one's place.
     begun.append(True)
     assert own.finish(run).outputs == ["Helped."] * 50
 

@@ -19,9 +19,14 @@ def most_at_once(ledger, stem):
 def test_concurrency_holds_across_runs_and_workers(fleet):
     stem = unique()
     runs = [
-        fleet.start(batch(*(call("two_at_once", tag=f"{stem}{n}", seconds=0.05) for n in range(5))), "Done.")
+        fleet.start(
+            batch(*(call("two_at_once", tag=f"{stem}{n}", gate=stem, seconds=0.05) for n in range(5))),
+            "Done.",
+        )
         for _ in "ab"
     ]
+    until(lambda: sum(stem in entry for entry in fleet.ledger) >= 2)
+    fleet.open(stem)
     for run in runs:
         fleet.finish(run)
     assert most_at_once(fleet.ledger, stem) == 2

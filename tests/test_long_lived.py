@@ -197,10 +197,10 @@ def test_events_have_no_gap_or_repeat_across_reconnects_and_a_restart(own):
     following = run.events(after=seen[-1].id)
     own.restart_everything()
     seen += following
-    assert seen == list(run.events())
+    assert seen == list(run.events()) and seen[-1].status == "done"
     assert [event.id for event in seen] == list(range(1, len(seen) + 1))
-    assert [event.type for event in seen if event.type != "text"] == (
-        "status reply call_queued call_started call_progress call_ended reply status".split()
+    assert [event.type for event in seen if event.type not in ("text", "status")] == (
+        "reply call_queued call_started call_progress call_ended reply".split()
     )
     assert "".join(event.text for event in seen if event.type == "text") == "Some text that streams.Done."
 

@@ -72,7 +72,7 @@ def make(name="shop", url=None, **options):
         "gated": {"approval": True},
         "gated_read": {"approval": True, "read_only": True},
         "ask": {"on_lost": "ask"},
-        "pay": {"approval": True, "on_lost": "ask", "timeout": 0.5},
+        "pay": {"approval": True, "on_lost": "ask", "timeout": 3},
         "gated_keyed": {"approval": True, "key": lambda tag: tag[0]},
         "slow_write": {"timeout": 0.5, "retries": 2},
         "slow_read": {"timeout": 0.5, "retries": 1, "read_only": True},

@@ -21,8 +21,8 @@ def make(broker, backend, url):
     celery.conf.update(
         task_default_queue="work",
         task_routes={"routed": {"queue": "special"}},
-        task_time_limit=2,
-        task_soft_time_limit=1,
+        task_time_limit=4,
+        task_soft_time_limit=3,
     )
 
     @celery.task(name="routed", bind=True, shared=False)

@@ -126,3 +126,12 @@ def test_a_run_that_has_lost_its_round_fails_alone_frees_its_limits_and_can_be_p
     assert "data is missing" in damaged.reason and "failed in Redis" not in worker.log
     assert own.app.prune(status="failed") == 1
     assert differences("shop", own.url, mend=True) == []
+
+
+def test_mending_takes_nothing_from_a_run_that_cannot_be_read(own):
+    run, redis = own.start("Never taken."), own.redis.client
+    edit(redis, f"run:{run.id}", "run", created="then")
+    before = set(redis.keys())
+    assert "cannot be read" in differences("shop", own.url, mend=True)[0]
+    assert before <= set(redis.keys())
+    edit(redis, f"run:{run.id}", "run", created=1)

@@ -1,5 +1,6 @@
 """Schemas, mistakes in definitions, the demo's tools, and the scripted model's own strictness."""
 
+import asyncio
 import functools
 import socket
 from datetime import datetime
@@ -7,9 +8,10 @@ from datetime import datetime
 import anthropic
 import pytest
 
-from celeriac import Budget, Celeriac, Context, DefinitionError, Price, Run, ToolError
+from celeriac import Budget, Celeriac, Context, DefinitionError, InvalidInput, Price, Run, ToolError
 from celeriac.demo.reminders import add_duration_to_datetime, get_current_datetime
 from celeriac.testing import ScriptedClaude, call
+from support.fleet import until
 
 
 def search(query: str, context: Context, limit: int = 10) -> list[str]:
@@ -182,3 +184,30 @@ def test_the_sdk_reads_the_scripted_stream_whose_thinking_is_bound_to_its_prefix
         assert client.messages.create(**request, messages=history).content[-1].text == "Bye."
         with pytest.raises(anthropic.BadRequestError, match="signature"):
             client.messages.create(**request | {"system": "Two."}, messages=history)
+
+
+def test_what_could_be_misread_to_open_a_gate_or_delete_runs_is_refused():
+    with pytest.raises(DefinitionError, match="does not fit"):
+        Celeriac().tool(search, approval=lambda limt=0: limt > 100)
+    with pytest.raises(DefinitionError, match="10/s"):
+        Celeriac().tool(search, rate="10/ms")
+    with pytest.raises(InvalidInput, match="minutes or months"):
+        Celeriac(retention="6M")
+
+
+def test_an_async_tool_behind_a_plain_decorator_is_cancelled(celeriac_harness):
+    app, steps = Celeriac(), []
+
+    async def wait() -> None:
+        steps.append("began")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            steps.append("stopped")
+
+    agent = app.agent("a", tools=[functools.wraps(wait)(lambda: wait())])
+    celeriac_harness(app, [call("wait")])
+    run = agent.start("Go.")
+    until(lambda: steps)
+    run.cancel()
+    assert until(lambda: steps[1:]) == ["stopped"]

@@ -157,7 +157,7 @@ def test_the_page_on_history(follow):
     run = follow("docs/history.md", {"Hi.": ["Hello."]}).desk.start("Hi.", tenant="acme")
     assert run.result(PATIENCE) == "Hello."
     until(lambda: not engine_loop.wait(run._store.copies.lag()).runs)
-    with contextlib.closing(sqlite3.connect("runs.db")) as database:
+    with contextlib.closing(sqlite3.connect(run._home.history.url.removeprefix("sqlite:///"))) as database:
         found = database.execute(*snippets("docs/history.md", "sql")).fetchall()
     assert found == [("acme", 1, pytest.approx(run.usage.usd))]
 

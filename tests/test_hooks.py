@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from celeriac import Celeriac, DefinitionError, RunFailed, RunPaused
+from celeriac import Celeriac, DefinitionError, File, RunFailed, RunPaused
 from celeriac.testing import Error, Reply, batch, call
 from support import hooked
 from support.fleet import PATIENCE, pending, until
@@ -120,3 +120,28 @@ def test_a_resource_that_comes_too_late_or_has_no_class_is_refused():
         app.resource(plain)
     with pytest.raises(DefinitionError, match="one argument"):
         app.before_call(lambda: None)
+
+
+def test_a_hook_sees_attachments_and_can_take_them_away(celeriac_harness):
+    app = Celeriac()
+    app.tool(lambda: [File(b"ann@example.com"), File(b"Harmless.")], name="files")
+
+    @app.after_call
+    def redact(made):
+        made.attachments = [block for block in made.attachments if "@" not in block["source"]["data"]]
+
+    agent = app.agent("a", tools=["files"])
+    harness = celeriac_harness(app, [call("files"), "Done."])
+    (run := agent.start("Go.")).result(PATIENCE)
+    assert "Harmless." in str(harness.claude.requests[-1].body) and "ann@" not in run.export()
+
+
+def test_what_a_client_factory_raises_is_not_stored(celeriac_harness):
+    app = Celeriac()
+    agent = app.agent("a")
+    celeriac_harness(app, ["Done."])
+    app.registry.client = lambda: {}["sk-ant-s3cret"]
+    app.registry.claude.reset()
+    with pytest.raises(RunPaused, match="client= raised KeyError"):
+        (run := agent.start("Go.")).result(PATIENCE)
+    assert "s3cret" not in run.export()

@@ -15,6 +15,7 @@ from threading import Thread
 import anthropic
 import httpx2
 import pytest
+from celery import Celery
 from mcp import StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
@@ -48,7 +49,7 @@ def use_mcp_tools(harness, agent):
     )
     added, invalid, broken, _, *pids = request.outputs
     assert (
-        added == "3" and "Invalid arguments" in invalid and "No such record." in broken and pids[0] == pids[1]
+        added == 3 and "Invalid arguments" in invalid and "No such record." in broken and pids[0] == pids[1]
     )
     assert request.tool_results[0]["content"][-1]["type"] == "image"
     return int(pids[0])
@@ -291,6 +292,29 @@ def test_the_fixture_kills_a_worker_in_mid_call_and_skips_a_sleep(celeriac_harne
         "unknown",
         "x",
     )
+
+
+def test_the_fixture_uses_neither_the_apps_broker_nor_its_history(celeriac_harness, tmp_path):
+    celery, told = Celery(broker="redis://127.0.0.1:1", set_as_current=False), []
+
+    @celery.task(name="page", shared=False)
+    def page(run_id, status):
+        told.append(status)
+
+    app = Celeriac("own", celery=celery, history=f"sqlite:///{tmp_path}/real.db")
+    agent = app.agent("a", notify=page.s())
+    celeriac_harness(app, ["Done."])
+    assert agent.start("Go.", id="named").result(PATIENCE) == "Done."
+    assert until(lambda: told) == ["done"] and not (tmp_path / "real.db").exists()
+
+
+def test_a_private_redis_leaves_a_folders_own_files_alone(tmp_path, monkeypatch):
+    monkeypatch.delenv("CELERIAC_URL", raising=False)
+    (tmp_path / ".gitignore").write_text("mine")
+    with Celeriac().local(folder=tmp_path) as app:
+        assert app.count() == 0
+    assert sorted(os.listdir(tmp_path)) == [".celeriac", ".gitignore"]
+    assert (tmp_path / ".gitignore").read_text() == "mine"
 
 
 def test_a_type_checker_sees_a_tools_signature_and_the_output_type(tmp_path):

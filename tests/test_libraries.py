@@ -1,5 +1,6 @@
 """What tools really return and really look like. A result is right, or its error says what to do."""
 
+import base64
 import io
 import ipaddress
 import json
@@ -354,3 +355,32 @@ def test_a_notebook_cell_that_is_run_again_replaces_its_tool_and_its_agent(celer
     exec("desk = app.agent('desk', tools=[price], system='New.')", vars(notebook))
     with pytest.raises(DefinitionError, match="taken"):
         exec(cell.format("", 1) * 2, vars(notebook))
+
+
+def test_a_mapped_dataclass_is_refused_as_any_mapped_instance(ask):
+    class Base(orm.MappedAsDataclass, orm.DeclarativeBase): ...
+
+    class Member(Base):
+        __tablename__ = "members"
+        password_hash: orm.Mapped[str] = orm.mapped_column(primary_key=True)
+
+    def member():
+        return Member("HASH")
+
+    assert "select the columns" in ask([member], call("member")).results[0]
+
+
+def test_pictures_and_pdfs_lose_nothing_without_a_word(ask):
+    deep, pages, scanned = Image.new("I;16", (2, 1), 1000), io.BytesIO(), io.BytesIO()
+    deep.putpixel((1, 0), 60_000)
+    page = Image.new("L", (4, 4))
+    page.save(pages, "TIFF", save_all=True, append_images=[page] * 2)
+    page.save(scanned, "PDF", save_all=True, append_images=[page] * 100)
+
+    def scans():
+        return [deep, pages.getvalue(), scanned.getvalue()]
+
+    text, picture = ask([scans], call("scans")).tool_results[0]["content"]
+    assert "a TIFF of 3 pages" in text["text"] and "has no text" in text["text"]
+    shown = Image.open(io.BytesIO(base64.b64decode(picture["source"]["data"])))
+    assert shown.convert("L").getextrema() == (0, 255)

@@ -264,3 +264,9 @@ def test_no_cell_can_become_a_formula(tmp_path, text):
     )
     for cell in itertools.chain(*csv.reader(io.StringIO(out.getvalue(), newline=""))):
         assert not cell.lstrip().startswith(tuple("=+-@")) or cell[1:].replace(",", "").isdecimal()
+
+
+def test_a_row_that_names_a_column_is_not_taken_for_the_header(tmp_path):
+    rows = ["first", "We can call, text, or mail", "last"]
+    for end in (2, 3):
+        assert prompts_of(tmp_path, "\n".join(["text", *rows[:end]]), "{text}") == rows[:end]

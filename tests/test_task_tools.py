@@ -1,7 +1,11 @@
 """A Celery task as a tool behaves as on a stock worker: the same tasks are run both ways and compared."""
 
-import celery
+import time
 
+import celery
+import pydantic
+
+from celeriac import Celeriac
 from celeriac.testing import batch, call
 from support import tasks
 from support.fleet import PATIENCE, until
@@ -37,3 +41,20 @@ def test_a_task_sees_the_same_as_a_tool_on_a_worker_and_in_the_fixture(own, cele
     assert on_a_worker == harness.claude.requests[-1].outputs
     assert on_a_worker[:7] == ["plain", "KeyError: 'no'", *tasks.WAYS[2:6], "OSError: away"]
     assert "cannot replace itself" in on_a_worker[-1] and "replacement runs" not in str(own.ledger)
+
+
+def test_a_retry_keeps_a_secret_argument_and_a_timeout_replaces_the_tasks_limit(celeriac_harness):
+    theirs = celery.Celery(set_as_current=False)
+
+    @theirs.task(bind=True, shared=False, time_limit=0.01)
+    def fetch(self, token: pydantic.SecretStr, page: int = 1):
+        if page == 1:
+            raise self.retry(kwargs={"token": token, "page": 2}, countdown=0)
+        for _ in range(30):
+            time.sleep(0.01)  # Its work, which outlasts the task's own limit.
+        return token.get_secret_value()
+
+    app = Celeriac()
+    agent = app.agent("a", tools=[app.tool(fetch, timeout=PATIENCE)])
+    celeriac_harness(app, [call("fetch", token="sesame"), lambda t: t.results[0]])
+    assert agent.start("Go.").result(PATIENCE) == "sesame"

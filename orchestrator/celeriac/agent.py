@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar, Unpack
 import msgspec
 from celery import current_task
 
-from celeriac import earlier, inputs, settings
+from celeriac import earlier, inputs, prompting, settings
 from celeriac.builtins import batch
 from celeriac.claude import params as parameters
 from celeriac.claude.context import user_message
@@ -77,7 +77,7 @@ class Agent(Generic[Output]):
 
     def start(
         self,
-        prompt: inputs.Prompt | None = None,
+        prompt: prompting.Prompt | None = None,
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -93,7 +93,7 @@ class Agent(Generic[Output]):
     def start_with(
         self,
         given: Settings,
-        prompt: inputs.Prompt | None,
+        prompt: prompting.Prompt | None,
         id: str | None,
         context: Mapping[str, Any] | None,
         messages: Sequence[Any] = (),
@@ -104,7 +104,7 @@ class Agent(Generic[Output]):
 
     async def astart(
         self,
-        prompt: inputs.Prompt | None = None,
+        prompt: prompting.Prompt | None = None,
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -119,7 +119,7 @@ class Agent(Generic[Output]):
 
     def start_on_commit(
         self,
-        prompt: inputs.Prompt | None = None,
+        prompt: prompting.Prompt | None = None,
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -136,7 +136,7 @@ class Agent(Generic[Output]):
 
     def map(
         self,
-        prompts: Iterable[inputs.Prompt],
+        prompts: Iterable[prompting.Prompt],
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -163,7 +163,7 @@ class Agent(Generic[Output]):
 
     async def amap(
         self,
-        prompts: Iterable[inputs.Prompt],
+        prompts: Iterable[prompting.Prompt],
         *,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -177,7 +177,7 @@ class Agent(Generic[Output]):
 
     def signature(
         self,
-        prompt: inputs.Prompt | None = None,
+        prompt: prompting.Prompt | None = None,
         *,
         context: Mapping[str, Any] | None = None,
         **options: Unpack[RunOptions],
@@ -188,7 +188,7 @@ class Agent(Generic[Output]):
         """
         own = self._read(options)
         given = {
-            "prompt": [] if prompt is None else inputs.to_blocks(prompt),
+            "prompt": [] if prompt is None else prompting.to_blocks(prompt),
             "context": self._define(own).encode_context(context).decode(),
             "settings": msgspec.json.encode(own).decode(),
         }
@@ -245,7 +245,7 @@ class Agent(Generic[Output]):
     def _prepare(
         self,
         own: Settings,
-        prompt: inputs.Prompt | None,
+        prompt: prompting.Prompt | None,
         id: str | None,
         context: Mapping[str, Any] | None,
         messages: Sequence[Any],
@@ -264,7 +264,7 @@ class Agent(Generic[Output]):
         self,
         definition: Definition,
         own: Settings,
-        prompt: inputs.Prompt | None,
+        prompt: prompting.Prompt | None,
         id: str | None,
         context: bytes,
         log: list[bytes],
@@ -273,7 +273,7 @@ class Agent(Generic[Output]):
         if prompt is None and log and log[-1].startswith(b'{"role":"user"'):
             blocks = msgspec.json.decode(log[-1])["content"]
         else:
-            log = [*log, user_message(blocks := inputs.to_blocks("" if prompt is None else prompt))]
+            log = [*log, user_message(blocks := prompting.to_blocks("" if prompt is None else prompt))]
         about = {
             "gen_ai.provider.name": "anthropic",
             "gen_ai.agent.name": self.name,
@@ -287,7 +287,7 @@ class Agent(Generic[Output]):
                 id is not None,
                 definition,
                 own,
-                inputs.preview(blocks),
+                prompting.preview(blocks),
                 log,
                 context,
                 span.carrier(),

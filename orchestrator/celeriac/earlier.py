@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from celeriac import inputs
-from celeriac.claude.reply import THINKING, dump
+from celeriac import inputs, prompting
+from celeriac.claude.reply import THINKING
 from celeriac.errors import InvalidInput
+from celeriac_workers.text import dump
 
 MOST_MESSAGES = 2000
 
@@ -32,9 +33,9 @@ def read(messages: Sequence[Any]) -> list[bytes]:
         kept += [dump({"role": role, "content": blocks})] if blocks else []
     if asked:
         raise InvalidInput("messages= ends with a tool_use. Add its tool_result, or leave that message out.")
-    if len(kept) > MOST_MESSAGES or sum(map(len, kept)) > inputs.MAX_PROMPT_BYTES:
+    if len(kept) > MOST_MESSAGES or sum(map(len, kept)) > prompting.MAX_PROMPT_BYTES:
         raise InvalidInput(
-            f"messages= is over {MOST_MESSAGES:,} messages or {inputs.MAX_PROMPT_BYTES // 10**6} MB. "
+            f"messages= is over {MOST_MESSAGES:,} messages or {prompting.MAX_PROMPT_BYTES // 10**6} MB. "
             "Give its end."
         )
     return kept

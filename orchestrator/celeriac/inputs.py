@@ -1,101 +1,24 @@
-"""What callers hand in: prompts, ids, context and ages. All is checked here, before anything is stored."""
+"""What callers hand in: ids, context, tenants and ages. All is checked here, before anything is stored."""
 
 import contextlib
-import json
 import re
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
 from types import NoneType
 from typing import Any, get_args
 
 import msgspec
 
-from celeriac.claude.reply import dump
 from celeriac.errors import InvalidInput
-from celeriac_workers.text import repair, shorten
-from celeriac_workers.tools import media, results
+from celeriac_workers.tools import results
 from celeriac_workers.tools.context import seconds
 
-Prompt = str | Sequence[str | media.File | Mapping[str, Any]]
-MAX_PROMPT_BYTES = 15_000_000
-MAX_PROMPT_ATTACHMENTS = 100
-LIMITS = f"the limit of {MAX_PROMPT_BYTES // 10**6} MB and {MAX_PROMPT_ATTACHMENTS} attachments"
 MAX_CONTEXT_BYTES = 1_000_000
 MAX_LABELS = 20
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _AGE = re.compile(r"(\d*\.?\d+) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)")
-
-# The fields that a block must have, and those that it may.
-_BLOCKS = {
-    "text": ({"text"}, set()),
-    "image": ({"source"}, set()),
-    "document": ({"source"}, {"title", "context", "citations"}),
-    "search_result": ({"source", "title", "content"}, {"citations"}),
-    "container_upload": ({"file_id"}, set()),
-}
-
-
-def to_blocks(prompt: Prompt) -> list[dict[str, Any]]:
-    parts = [prompt] if isinstance(prompt, str | Mapping | media.File) else prompt
-    if not isinstance(parts, list | tuple):
-        raise InvalidInput(f"A prompt is text or a list of content blocks, not {type(prompt).__name__}.")
-    try:
-        blocks = [
-            block for block in map(_to_block, parts) if block["type"] != "text" or block["text"].strip()
-        ]
-        encoded = repair(json.dumps(blocks, ensure_ascii=False, allow_nan=False))
-    except (ValueError, TypeError, OSError) as error:
-        raise InvalidInput(f"The prompt cannot be used: {error}.") from error
-    if not blocks:
-        raise InvalidInput("The prompt is empty. Give Claude some text.")
-    blocks = list(json.loads(encoded))
-    if share_of_limit(blocks) > 1:
-        raise InvalidInput(f"The prompt is over {LIMITS}. Let a tool read the material.")
-    return blocks
-
-
-def share_of_limit(blocks: list[dict[str, Any]]) -> float:
-    attachments = sum(block["type"] in ("image", "document") for block in blocks)
-    return max(len(dump(blocks)) / MAX_PROMPT_BYTES, attachments / MAX_PROMPT_ATTACHMENTS)
-
-
-def _to_block(part: Any) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, media.File):
-        data = part.read()
-        return (
-            _attachment(data, None)
-            if media.looks_like_media(data)
-            else media.text_document(data, part.name).block
-        )
-    part = part.to_dict() if hasattr(part, "to_dict") else part
-    if not isinstance(part, Mapping) or part.get("type") not in _BLOCKS:
-        raise ValueError(f"each part must be text, a File, or a block of type {', '.join(_BLOCKS)}")
-    needed, optional = _BLOCKS[part["type"]]
-    # Cache markers are placed by the request, which may hold only four.
-    block = {key: value for key, value in part.items() if value is not None and key != "cache_control"}
-    if not needed <= block.keys() - {"type"} <= needed | optional or not isinstance(
-        block.get("text", ""), str
-    ):
-        raise ValueError(f"a {part['type']} block takes the fields {', '.join(sorted(needed | optional))}")
-    embedded = media.embedded_bytes(block)
-    return block if embedded is None else _attachment(embedded, block)
-
-
-def _attachment(data: bytes, given: dict[str, Any] | None) -> dict[str, Any]:
-    prepared = media.prepare(data, given)
-    return {"type": "text", "text": prepared} if isinstance(prepared, str) else prepared.block
-
-
-def text_of(blocks: list[dict[str, Any]]) -> str:
-    return "\n".join(block.get("text") or f"[{block['type']}]" for block in blocks)
-
-
-def preview(blocks: list[dict[str, Any]]) -> str:
-    return shorten(" ".join(text_of(blocks)[:1000].split()), 200)
 
 
 def check_id(run_id: object) -> str:
@@ -131,6 +54,10 @@ def check_position(after: int | str | None) -> int:
 
 def read_age(age: timedelta | float | str) -> float:
     """In seconds."""
+    if isinstance(age, str) and age.strip().endswith("M"):
+        raise InvalidInput(
+            f"{age!r} could be minutes or months. Write `min` for minutes, and months in days."
+        )
     if isinstance(age, str) and (found := _AGE.fullmatch(age.strip().lower())):
         return float(found[1]) * _SECONDS[found[2][0]]
     if isinstance(age, timedelta | int | float) and 0 <= seconds(age) < 1e10:

@@ -71,9 +71,8 @@ class JobCode:
         if name == history.JOB:
             return Handler(self._move, Place.THREAD) if registry.history else None
         if name == notify.NAME:
-            return Handler(
-                partial(notify.notify, registry.attached_celery or registry.binding().celery), Place.THREAD
-            )
+            celery = registry.attached_celery or registry.binding().celery
+            return Handler(partial(notify.notify, celery, registry.sends_notices), Place.THREAD)
         if name.endswith(as_task.SUFFIX):
             return (
                 Handler(registry.starter.serve, Place.THREAD)

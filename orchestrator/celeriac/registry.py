@@ -55,6 +55,7 @@ class Registry:
         self._store: RunStore | None = None
         self.history: History | None = None
         self.starter: Any = None
+        self.sends_notices = True
         self._sites: dict[tuple[str, str], notebooks.Site] = {}
         self._read_result = self.toolbox.add(
             builtin(make_read_result(lambda: self.store().patient), read_only=True)

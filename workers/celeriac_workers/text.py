@@ -1,6 +1,11 @@
 """Making any string fit to store and to send."""
 
+import hashlib
+import json
 import re
+from typing import Any, NoReturn
+
+import msgspec
 
 
 def repair(text: str) -> str:
@@ -27,3 +32,25 @@ _SECRETS = re.compile(
 def mask(text: str) -> str:
     """Hide passwords in URLs and connection strings, and bearer tokens."""
     return _SECRETS.sub(lambda found: f"{found[found.lastindex or 0]}***", text)
+
+
+def digest(value: object) -> str:
+    """A name for a key or a tenant that is safe in Redis keys and gives nothing away."""
+    secret = getattr(value, "get_secret_value", None)
+    text = str(secret() if secret else value)
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:32]
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def dump(value: Any) -> bytes:
+    """JSON that the API will take back, even if a model wrote half a surrogate pair."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return repair(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()

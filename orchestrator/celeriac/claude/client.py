@@ -16,7 +16,7 @@ import msgspec
 from celeriac.claude.facts import UNKNOWN, Facts, Feature, from_models_api
 from celeriac.claude.request import Request
 from celeriac_workers.loops import spawn
-from celeriac_workers.tools.tool import digest
+from celeriac_workers.text import digest
 
 ClientFactory = Callable[[], Any] | Callable[[Any], Any]
 OnEvent = Callable[[dict[str, Any]], None]
@@ -28,7 +28,7 @@ _TENANTS_CLIENT_LASTS, _MOST_CLIENTS = 300, 1000
 
 
 class NoClient(Exception):
-    """The client factory raised."""
+    """The client factory raised. Its message is left out, since it may quote a key."""
 
 
 def default_client() -> Any:
@@ -161,7 +161,7 @@ class Claude:
             client = factory(tenant) if self.by_tenant and not named else factory()
             return Endpoint(client.with_options(max_retries=0))
         except Exception as error:
-            raise NoClient(repr(error)) from error
+            raise NoClient(f"client= raised {type(error).__name__}") from error
 
     async def facts(self, endpoint: Endpoint, model: str) -> Facts:
         if (asked := self._described.get((endpoint.address, model))) is None:

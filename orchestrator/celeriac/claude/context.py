@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from celeriac.claude.reply import THINKING, Block, dump, open_server_calls
-from celeriac_workers.text import shorten
+from celeriac.claude.reply import THINKING, Block, open_server_calls
+from celeriac_workers.text import dump, shorten
 from celeriac_workers.tools.media import count_pages
 
 _FILES = ("image", "document", "container_upload", "search_result", "tool_reference")
@@ -176,7 +176,7 @@ def _reduced(block: Block, clip: bool) -> Block:
     if block["type"] == "text":
         return block | {"text": clipped(block["text"])}
     if block["type"] == "tool_result":
-        content = block["content"]
+        content = block.get("content", "")
         inner = clipped(content) if isinstance(content, str) else [_reduced(one, clip) for one in content]
         return block | {"content": inner}
     return block

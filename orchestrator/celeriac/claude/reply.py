@@ -1,32 +1,14 @@
 """One reply, built from its stream in linear time. Blocks are kept exactly as they were sent."""
 
 import itertools
-import json
-from typing import Any, NoReturn
+from typing import Any
 
-import msgspec
-
-from celeriac_workers.text import repair
+from celeriac_workers.text import STRICT_JSON, dump, repair
 
 Block = dict[str, Any]
 THINKING = ("thinking", "redacted_thinking")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
-
-
-def dump(value: Any) -> bytes:
-    """JSON that the API will take back, even if a model wrote half a surrogate pair."""
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:
-        return repair(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 
 
 def open_server_calls(blocks: list[Block]) -> set[str]:

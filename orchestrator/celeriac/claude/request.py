@@ -12,7 +12,8 @@ from celeriac.claude import betas
 from celeriac.claude.context import Context, Memo, user_message
 from celeriac.claude.facts import UNKNOWN, Facts, Feature
 from celeriac.claude.prices import context_tokens
-from celeriac.claude.reply import Reply, dump
+from celeriac.claude.reply import Reply
+from celeriac_workers.text import dump
 
 DEFAULT_MODEL = "claude-opus-5-6"
 DEFAULT_MAX_TOKENS = 32_000

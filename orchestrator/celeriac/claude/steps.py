@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from celeriac.claude.context import Memo
 from celeriac.claude.facts import Feature
-from celeriac.claude.reply import Reply, dump
+from celeriac.claude.reply import Reply
 from celeriac.claude.request import Request, Tries, choose_cut
+from celeriac_workers.text import dump
 
 MOST_DISCARDS = 3
 MOST_PAUSES = 20

@@ -107,12 +107,12 @@ def _check_output(source: Path, output: Path) -> None:
 
 def _default_id(agent: "Agent[Any]", template: "Template", table: "Table", options: dict[str, Any]) -> str:
     """So that the same work is paid for once, and other work never gets these answers."""
-    from celeriac import inputs
-    from celeriac.claude.reply import dump
+    from celeriac import prompting
+    from celeriac_workers.text import dump
 
     digest = hashlib.sha256(dump([agent.definition.fingerprint(), options["tenant"], options["labels"]]))
     for prompt in template.prompts(table):
-        digest.update(dump(inputs.to_blocks(prompt)))
+        digest.update(dump(prompting.to_blocks(prompt)))
     return f"map-{digest.hexdigest()[:16]}"
 
 

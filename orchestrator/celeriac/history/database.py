@@ -22,8 +22,7 @@ from celeriac.store import export_format
 from celeriac.store.export_format import ExportedRun
 from celeriac.store.listing import Filter
 from celeriac.store.schema import RunDoc, read_run
-from celeriac_workers.text import shorten
-from celeriac_workers.tools.tool import digest
+from celeriac_workers.text import digest, shorten
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _IDS_AT_ONCE, _LINES_AT_ONCE = 5000, 100

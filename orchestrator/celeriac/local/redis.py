@@ -45,8 +45,11 @@ def given_or_private(
 def private_redis(folder: Path) -> Iterator[str]:
     """Yields its URL."""
     folder = folder.resolve()
+    if folder.name != FOLDER and any(folder.glob("*")) and not (folder / "starting").exists():
+        folder /= FOLDER  # It holds someone's own files, which are not ours to hide.
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
+    (folder / "starting").touch()
     (folder / ".gitignore").write_text("*\n")
     keeper = None
     with open(folder / "users", "w") as users, open(folder / "starting", "w") as starting:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from celeriac import inputs
+from celeriac import prompting
 from celeriac.claude.context import user_message
 from celeriac.errors import InvalidInput
 from celeriac.store.budgets import DEFAULT_BUDGET
@@ -34,7 +34,7 @@ def submit(
     store: RunStore,
     run_id: str,
     start_with: Callable[[str], Start],
-    prompts: Iterable[inputs.Prompt],
+    prompts: Iterable[prompting.Prompt],
     concurrency: int | None,
     budgets: tuple[dict[str, float], dict[str, float]],
 ) -> None:
@@ -77,7 +77,7 @@ def _make_map(
     )
 
 
-def _slices(run_id: str, prompts: Iterable[inputs.Prompt]) -> Iterator[Slice]:
+def _slices(run_id: str, prompts: Iterable[prompting.Prompt]) -> Iterator[Slice]:
     some: list[bytes] = []
     at, size, digest = 0, 0, hashlib.sha256()
     before = digest.hexdigest()
@@ -88,11 +88,11 @@ def _slices(run_id: str, prompts: Iterable[inputs.Prompt]) -> Iterator[Slice]:
         try:
             if index == MAX_ITEMS:
                 raise InvalidInput(f"A map takes up to {MAX_ITEMS:,} items. Split them over several.")
-            blocks = inputs.to_blocks(prompt)
+            blocks = prompting.to_blocks(prompt)
         except InvalidInput as error:
             kept = f" The first {at:,} items go on. To finish, give all again with id={run_id!r}."
             raise InvalidInput(f"Item {index:,}: {error}{kept * bool(at)}") from None
-        some.append(inputs.preview(blocks).encode() + b"\n" + user_message(blocks))
+        some.append(prompting.preview(blocks).encode() + b"\n" + user_message(blocks))
         size += len(some[-1])
         digest.update(some[-1])
     yield Slice(at, some, before, digest.hexdigest(), last=True)

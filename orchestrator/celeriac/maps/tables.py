@@ -99,14 +99,15 @@ class Csv(Table):
         candidates = []
         for separator in _SEPARATORS:
             with contextlib.closing(self._records(separator, strict=False)) as records:
-                for line, cells in itertools.islice(records, _HEADER_WITHIN):
-                    filled = list(filter(None, map(plain_name, cells)))
-                    candidates.append(
-                        ((len(names.intersection(filled)), len(filled)), line, separator, cells)
-                    )
+                first = list(itertools.islice(records, _HEADER_WITHIN))
+            for at, (line, cells) in enumerate(first):
+                filled = list(filter(None, map(plain_name, cells)))
+                named, below = len(names.intersection(filled)), first[at + 1 : at + 6]
+                heads = named > 0 and 2 * sum(len(row) == len(cells) for _, row in below) > len(below)
+                candidates.append(((named, heads, len(filled)), line, separator, cells))
         if not candidates:
             raise InvalidInput(f"{path} is empty. Give it a header, and a row for each item.")
-        # The row with the most of the wanted columns, then the widest, then the first.
+        # The row with the most of the wanted columns, then one as wide as those below it, then the widest.
         _, self._header_line, self.separator, header = max(candidates, key=lambda found: found[0])
         self._separator = self.separator if len(header) > 1 else _NO_SEPARATOR
         self.columns = [name.strip() for name in header]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from celeriac import inputs
+from celeriac import prompting
 from celeriac.errors import InvalidInput
 from celeriac.maps.tables import Row, Table, plain_name
 from celeriac_workers.tools.media import File
@@ -22,7 +22,7 @@ class Template:
         self._text = text
         self.fields = [found[1] for found in _FIELD.finditer(text) if found[1] is not None]
 
-    def prompts(self, table: Table) -> Iterator[inputs.Prompt]:
+    def prompts(self, table: Table) -> Iterator[prompting.Prompt]:
         places = {field: _place(field, table) for field in self.fields}
         return (self._fill(places, row) for row in table.rows())
 
@@ -34,12 +34,12 @@ class Template:
         for row, prompt in zip(table.rows(), self.prompts(table), strict=True):
             count += 1
             try:
-                inputs.to_blocks(prompt)
+                prompting.to_blocks(prompt)
             except InvalidInput as error:
                 raise InvalidInput(f"{row.place} of {table.path}: {error}") from None
         return count
 
-    def _fill(self, places: dict[str, int], row: Row) -> inputs.Prompt:
+    def _fill(self, places: dict[str, int], row: Row) -> prompting.Prompt:
         text = _FIELD.sub(
             lambda found: found[0][0] if found[1] is None else as_text(row.values[places[found[1]]]),
             self._text,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from celeriac.claude.context import Memo
-from celeriac.claude.reply import dump
 from celeriac.programs.record import Stage, stages
 from celeriac.store.calls import adopt_jobs
 from celeriac.store.run_store import RunStore
@@ -25,7 +24,7 @@ from celeriac_workers import telemetry
 from celeriac_workers.engine.schema import place_of
 from celeriac_workers.engine.verdicts import Again, Lost, Settled, Verdict
 from celeriac_workers.loops import engine_loop
-from celeriac_workers.text import repair, shorten
+from celeriac_workers.text import dump, repair, shorten
 from celeriac_workers.tools.call import ToolError, cancelled_on_stop
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from celeriac import inputs
+from celeriac import inputs, prompting
 from celeriac.claude.output import OutputType
 from celeriac.errors import InvalidInput, NotFound
 from celeriac.events import Event
@@ -182,13 +182,13 @@ class Run(Generic[Output]):
             for child in await self._store.runs.children(self.id)
         ]
 
-    def _send(self, text: inputs.Prompt, *, id: str | None = None, interrupt: bool = False) -> Work[None]:
+    def _send(self, text: prompting.Prompt, *, id: str | None = None, interrupt: bool = False) -> Work[None]:
         """Claude reads it at the next turn or, with `interrupt`, now. A run that has ended goes on.
 
         The same `id` twice sends one message.
         """
         once = None if id is None else f"message {inputs.check_id(id)}"
-        return self._store.runs.send(self.id, inputs.to_blocks(text), once, bool(interrupt))
+        return self._store.runs.send(self.id, prompting.to_blocks(text), once, bool(interrupt))
 
     async def _cancel(self, id: str | None = None, *, by: str | None = None) -> None:
         """Cancel the run and its sub-agents or, given its id, one call."""
@@ -238,15 +238,17 @@ class Run(Generic[Output]):
             self.id, id, "completed", by, None, inputs.encode_value(value, "The value")
         )
 
-    def fork(self, turn: int | None = None, *, prompt: inputs.Prompt | None = None) -> "Run[Output]":
+    def fork(self, turn: int | None = None, *, prompt: prompting.Prompt | None = None) -> "Run[Output]":
         """A new run with this one's first `turn` replies and their results. No past tool runs again."""
         return engine_loop.wait(self._fork(turn, prompt))
 
-    async def afork(self, turn: int | None = None, *, prompt: inputs.Prompt | None = None) -> "Run[Output]":
+    async def afork(
+        self, turn: int | None = None, *, prompt: prompting.Prompt | None = None
+    ) -> "Run[Output]":
         return await engine_loop.wait_async(self._fork(turn, prompt))
 
-    async def _fork(self, turn: int | None, prompt: inputs.Prompt | None) -> "Run[Output]":
-        blocks = None if prompt is None else await asyncio.to_thread(inputs.to_blocks, prompt)
+    async def _fork(self, turn: int | None, prompt: prompting.Prompt | None) -> "Run[Output]":
+        blocks = None if prompt is None else await asyncio.to_thread(prompting.to_blocks, prompt)
         copy = await self._store.exports.fork(self.id, turn, blocks)
         await self._store.imports.restore([copy])
         return Run(self._home, copy.run.id, self.agent)

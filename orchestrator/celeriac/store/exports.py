@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from celeriac.claude.reply import dump
 from celeriac.errors import InvalidInput
 from celeriac.store import excerpts, keys
 from celeriac.store.calls import Calls, WholeRound, adopt_jobs
@@ -27,6 +26,7 @@ from celeriac.store.runs import Runs, no_model
 from celeriac.store.schema import JobDoc, RunDoc, is_lasting_mark, new_id, read_round, read_run
 from celeriac_workers.engine import keys as engine_keys
 from celeriac_workers.engine.schema import job_id
+from celeriac_workers.text import dump
 
 _RUNS_AT_ONCE = 100
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from celeriac import events, inputs
-from celeriac.claude.reply import dump
+from celeriac import events, prompting
 from celeriac.errors import ConfigError, Conflict, InvalidInput
 from celeriac.store import excerpts, keys, log, ops, packed_events
 from celeriac.store.link import Link
@@ -22,7 +21,7 @@ from celeriac_workers.engine import pieces
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.op import Refused
 from celeriac_workers.engine.schema import place_of
-from celeriac_workers.text import repair
+from celeriac_workers.text import dump, repair
 from celeriac_workers.tools.call import ToolError
 
 _EVENTS_AT_ONCE = 2000
@@ -174,7 +173,7 @@ class Runs:
     async def send(
         self, run_id: str, blocks: list[dict[str, Any]], once: str | None = None, interrupt: bool = False
     ) -> None:
-        text, share = inputs.text_of(blocks), inputs.share_of_limit(blocks)
+        text, share = prompting.text_of(blocks), prompting.share_of_limit(blocks)
         try:
             await self._link.change(
                 ops.send(
@@ -190,7 +189,7 @@ class Runs:
             if refusal.why == "no_model":
                 raise no_model(run_id) from None
             raise InvalidInput(
-                f"With those that Claude has yet to read, this message is over {inputs.LIMITS}. "
+                f"With those that Claude has yet to read, this message is over {prompting.LIMITS}. "
                 "Send it after the next turn."
             ) from None
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from celeriac.claude.context import Memo
 from celeriac.store.records import Decision, RunInfo, Usage
 from celeriac_workers.engine.schema import Job, Limit, Round
-from celeriac_workers.tools.tool import digest
+from celeriac_workers.text import digest
 
 
 class RunConfig(Struct, omit_defaults=True, kw_only=True, frozen=True):

@@ -1,8 +1,10 @@
 """An app under test: on a local Redis, with a worker and the scripted model."""
 
 import contextlib
+import dataclasses
 import os
 import signal
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -26,17 +28,24 @@ class Harness(contextlib.ExitStack):
         super().__init__()
         self.app, self._pid = app, 0
         self.claude = self.enter_context(ScriptedClaude(script))
-        self.callback(setattr, app.registry, "client", app.registry.client)
-        app.registry.client = self.claude.client
-        if (history := app.registry.history) and not history.url.startswith("sqlite"):
-            self.callback(setattr, app.registry, "history", history)  # A server may be the real one.
-            app.registry.history = None
+        self._replace("client", self.claude.client)
+        self._replace("sends_notices", not app.binding.attached)  # Its broker is the real one.
+        if history := app.registry.history:
+            folder = self.enter_context(tempfile.TemporaryDirectory())
+            self._replace(
+                "history", history := dataclasses.replace(history, url=f"sqlite:///{folder}/runs.db")
+            )
+            self.callback(history.database.get().engine.dispose)
         self.enter_context(app.connected_to(redis_url))
         if killable:
             self._fork_worker()
             self.callback(self._kill)
         else:
             self.enter_context(embedded_worker(app.binding))
+
+    def _replace(self, setting: str, value: object) -> None:
+        self.callback(setattr, self.app.registry, setting, getattr(self.app.registry, setting))
+        setattr(self.app.registry, setting, value)
 
     def pending(self, run: Run[Any]) -> list[Call]:
         """Wait until the run can go no further without a person, and return the calls that need one."""

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from celeriac.claude.reply import STRICT_JSON, Reply
+from celeriac.claude.reply import Reply
 from celeriac.turn.plan import BATCH_TOOL, MAX_NESTING, Planner, TooLarge
 from celeriac_workers.engine.schema import Member
+from celeriac_workers.text import STRICT_JSON
 
 _BATCH_OPENS = re.compile(r'\s*\{\s*"invocations"\s*:\s*\[')
 _NESTED_OPENS = re.compile(rf'\{{\s*"name"\s*:\s*"{BATCH_TOOL}"\s*,\s*"arguments"\s*:{_BATCH_OPENS.pattern}')

@@ -22,7 +22,7 @@ from celeriac.turn.plan import Planner
 from celeriac.turn.relay import Relay
 from celeriac.turn.setup import Setup
 from celeriac_workers.engine.schema import Member
-from celeriac_workers.tools.tool import digest
+from celeriac_workers.text import digest
 
 
 class Exchange:

@@ -15,11 +15,11 @@ from celeriac.turn.hooks import load_context
 from celeriac.turn.plan import Planner
 from celeriac.turn.setup import Setup, withdrawn
 from celeriac_workers.engine.schema import Member
-from celeriac_workers.text import repair, shorten
+from celeriac_workers.text import digest, repair, shorten
 from celeriac_workers.tools.call import ToolError, invalid, verdict_for
 from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.schema import InvalidArguments
-from celeriac_workers.tools.tool import Rules, digest, key_limit
+from celeriac_workers.tools.tool import Rules, key_limit
 
 
 class Members:

@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from celeriac.claude.reply import STRICT_JSON, dump, is_from_code
+from celeriac.claude.reply import is_from_code
 from celeriac_workers.engine.schema import Member
-from celeriac_workers.text import repair, shorten
+from celeriac_workers.text import STRICT_JSON, dump, repair, shorten
 from celeriac_workers.tools.call import ToolError
 from celeriac_workers.tools.tool import Rules
 

@@ -50,6 +50,7 @@ async def take_turn(setup: Setup, claude: Claude, store: RunStore, claim: TurnCl
         except asyncio.CancelledError:
             return Lost()
         except NoClient as error:
+            telemetry.log_failure("client=", error.__cause__ or error)
             step = no_credentials(error)
         except TooLargeForRedis as error:
             step = Stop("failed", f"{error}, then resume.")

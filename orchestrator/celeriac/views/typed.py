@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from celeriac.claude.reply import STRICT_JSON
 from celeriac.errors import InvalidInput
 from celeriac.store.budgets import Budget
 from celeriac.store.run_store import RunStore
 from celeriac.views.format import amount
+from celeriac_workers.text import STRICT_JSON
 
 _FIGURE = re.compile(
     r"(?:us)?\$?([\d.,]*\d(?:e\d+)?)(k|m|million|thousand)?(?:\$|usd|dollars?|tokens?|turns?)?"

@@ -13,7 +13,7 @@ import celery
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from celeriac_workers.celery.canvas import GRACE
 from celeriac_workers.compat import celery_names
@@ -65,7 +65,7 @@ class TaskTool(Tool):
 
     def _time_limit(self) -> contextlib.AbstractContextManager[None]:
         """Celery's own pools enforce it where they can. Ours has threads, which cannot be killed."""
-        soft, hard = self._task.soft_time_limit, self._task.time_limit
+        soft, hard = self._task.soft_time_limit, self._task.time_limit and (self.options.timeout or 0)
         if (soft or hard) and slots.lender.get():
             return interrupts.after(soft or hard + GRACE, SoftTimeLimitExceeded)
         return contextlib.nullcontext()
@@ -96,9 +96,9 @@ class TaskTool(Tool):
                 raise ToolError("The task asked for a retry, and did not send one.") from retry
         finally:
             task.pop_request()
-        return self._as_timer(retries[-1], arguments) if retries else value
+        return self._as_timer(retries[-1], arguments, claim.grant.input) if retries else value
 
-    def _as_timer(self, retry: Any, arguments: Arguments) -> Again:
+    def _as_timer(self, retry: Any, arguments: Arguments, given: bytes) -> Again:
         eta = retry.options.get("eta")
         delay = (
             eta.timestamp() - time.time()
@@ -108,7 +108,11 @@ class TaskTool(Tool):
         new_input = None
         if retry.args or retry.kwargs != arguments:
             changed = inspect.signature(self.function).bind(*retry.args, **retry.kwargs).arguments
-            new_input = to_json({k: v for k, v in changed.items() if k in self.parameters.names})
+            # Those that it passes on stay as Claude gave them, since a secret would come out masked.
+            kept = {
+                k: v for k, v in from_json(given).items() if k in changed and changed[k] is arguments.get(k)
+            }
+            new_input = to_json({k: v for k, v in changed.items() if k in self.parameters.names} | kept)
         return Again(max(delay, 0), "retrying", new_input=new_input)
 
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import json
 import traceback
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from celeriac_workers import telemetry
@@ -42,8 +42,15 @@ def run(tool: Tool, report: Reporter, hooks: Hooks, claim: Claim[Any]) -> Verdic
         if (arguments := call.prepare(report)) is not None:
             value = tool.invoke(claim, arguments)
             # A sync wrapper around a coroutine function has not run the tool yet.
-            call.finish(guest_loops.wait(tool.name, lambda: value) if inspect.iscoroutine(value) else value)
+            if inspect.iscoroutine(value):
+                value = guest_loops.wait(tool.name, functools.partial(_until_stopped, claim, value))
+            call.finish(value)
     return call.reviewed() if hooks.after else call.verdict
+
+
+async def _until_stopped(claim: Claim[Any], work: Coroutine[Any, Any, Any]) -> Any:
+    with cancelled_on_stop(claim):
+        return await django.isolated(work)
 
 
 async def run_async(tool: Tool, report: Reporter, hooks: Hooks, claim: Claim[Any]) -> Verdict:
@@ -167,6 +174,7 @@ class _Call:
         shown.output, shown.error = (
             (json.loads(verdict.output), None) if isinstance(verdict, Returned) else (None, verdict.text)
         )
+        shown.attachments = _attachments(verdict)
         if failure := self._failure_of(self._hooks.after, "may have run, but its outcome is withheld"):
             return failure
         if shown.error is not None:
@@ -178,12 +186,15 @@ class _Call:
             )
         try:
             output, media = results.encode(shown.output)
+            if isinstance(verdict, Returned) and json.loads(output) == json.loads(verdict.output):
+                if shown.attachments == _attachments(verdict):
+                    return verdict
+                media = results.encode(shown.attachments)[1]
         except Exception as error:
             return Failed(
                 f"The tool did run, but a hook's output cannot be sent: {_message(error)}.", "UnusableResult"
             )
-        is_the_same = isinstance(verdict, Returned) and json.loads(output) == json.loads(verdict.output)
-        return verdict if is_the_same else Returned(output, media)
+        return Returned(output, media)
 
     def _failure_of(self, hooks: list[Any], effect: str) -> Failed | None:
         """A broken guard lets nothing through. What it raised may hold what it was to hide."""
@@ -215,6 +226,11 @@ class _Call:
             except Exception as error:
                 text = f"The tool did run, but its result cannot be sent: {_message(error)}."
                 self.verdict = Failed(text, "UnusableResult", traceback=_traceback(error))
+
+
+def _attachments(verdict: Verdict) -> list[dict[str, Any]]:
+    stored = verdict.media if isinstance(verdict, Returned) else None
+    return [block for block, _ in json.loads(stored)] if stored else []
 
 
 class _GeneratorFailed(Exception):

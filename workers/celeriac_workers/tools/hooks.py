@@ -11,12 +11,14 @@ from celeriac_workers.tools.context import Context
 
 @dataclass(slots=True)
 class CallHook:
-    """Before the call, assign to `arguments`. After it, to `output` or `error`. Or raise `ToolError`."""
+    """Before the call, assign to `arguments`, and after it to the outcome's fields. Or raise `ToolError`."""
 
     name: str
     arguments: dict[str, Any]
     context: Context
     output: Any = None
+    attachments: list[dict[str, Any]] = field(default_factory=list)
+    """The API's blocks, for which `output` holds placeholders."""
     error: str | None = None
     """What Claude is to be told. While it is set, the call has failed."""
 

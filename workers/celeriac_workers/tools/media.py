@@ -107,7 +107,7 @@ def prepare(data: bytes, given: dict[str, Any] | None = None) -> Attachment | st
     block that the data came in."""
     try:
         prepared = _prepare_pdf(data) if data.startswith(b"%PDF-") else _prepare_image(data)
-    except _TooLarge:
+    except (_TooLarge, Unreadable):
         raise
     except Exception as error:
         raise Unreadable(f"an image or a PDF that cannot be read ({type(error).__name__})") from error
@@ -140,8 +140,10 @@ def _prepare_image(data: bytes) -> Attachment:
         )
     image.load()
     kind = image.format or ""
+    if kind == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
+        raise Unreadable(f"a TIFF of {pages} pages, which Claude can take only one by one or as a PDF")
     if kind not in ("PNG", "JPEG", "GIF", "WEBP") or max(size) > MAX_SIDE or len(data) > MAX_IMAGE_BYTES:
-        image = image if image.mode in ("RGB", "RGBA", "L") else image.convert("RGBA")
+        image = image if image.mode in ("RGB", "RGBA", "L") else in_colour(image)
         image.thumbnail((MAX_SIDE, MAX_SIDE))
         image = ImageOps.exif_transpose(image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
@@ -151,6 +153,15 @@ def _prepare_image(data: bytes) -> Attachment:
                 image.thumbnail((max(image.size) * 3 // 4,) * 2)
             kind = "JPEG"
     return Attachment(_block("image", f"image/{kind.lower()}", data), 1)
+
+
+def in_colour(image: Any) -> Any:
+    """As RGBA. Pillow would turn all above 255 white, so deeper greys are first scaled to fit."""
+    if image.mode.startswith(("I", "F")):
+        low, high = (image := image.convert("F")).getextrema()
+        scale = 255 / ((high - low) or 1)
+        image = image.point(lambda level: (level - low) * scale).convert("L")
+    return image.convert("RGBA")
 
 
 def as_bytes(image: Any, kind: str) -> bytes:
@@ -167,6 +178,8 @@ def _prepare_pdf(data: bytes) -> Attachment | str:
     if 0 < pages <= MAX_PDF_PAGES and len(data) <= MAX_PDF_BYTES and not reader.is_encrypted:
         return Attachment(_block("document", "application/pdf", data), math.ceil(pages / _PAGES_PER_IMAGE))
     text = "\n\n".join(page.extract_text() for page in reader.pages)
+    if not text.strip():
+        raise Unreadable(f"a PDF of {pages} pages that cannot be attached, and has no text; split it")
     return f"[A PDF of {pages} pages that cannot be attached. Its text follows.]\n{text}"
 
 

@@ -78,7 +78,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True, defer_build=True)
     def _read_rate(cls, value: Any) -> tuple[int, int] | None:
         if value is None:
             return None
-        found = re.fullmatch(r"(\d*\.?\d+)(?:/([a-z]+?)s?)?", str(value).lower().replace(" ", ""))
+        found = re.fullmatch(r"(\d*\.?\d+)(?:/(?!ms)([a-z]+?)s?)?", str(value).lower().replace(" ", ""))
         if not found or (found[2] or "s") not in _PERIODS or not float(found[1]):
             raise ValueError("write calls per second as a number, or as '10/s', '100/m', '1000/h' or '5/d'")
         count = float(found[1])

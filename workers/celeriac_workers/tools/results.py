@@ -108,7 +108,7 @@ class _Walk:
         if isinstance(value, bytes | bytearray | memoryview):
             return self._bytes(bytes(value), depth)
         if values.is_a(value, "PIL.Image", "Image"):
-            return self._attach(media.as_bytes(value.convert("RGBA"), "PNG"))
+            return self._attach(media.as_bytes(media.in_colour(value), "PNG"))
         simpler = values.simpler(
             value, lambda inner: msgspec.json.decode(msgspec.json.encode(self.plain(inner, depth)))
         )

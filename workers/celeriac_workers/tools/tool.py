@@ -1,7 +1,6 @@
 """A tool: a function, its parameters and its options."""
 
 import functools
-import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,6 +11,7 @@ from pydantic_core import to_json
 from celeriac_workers.engine.claims import Claim
 from celeriac_workers.engine.schema import Limit, Member
 from celeriac_workers.errors import DefinitionError
+from celeriac_workers.text import digest
 from celeriac_workers.tools.context import Context
 from celeriac_workers.tools.docstrings import describe
 from celeriac_workers.tools.options import Options, Queue, check_options, client_side_name
@@ -160,12 +160,12 @@ class Tool:
 
             if [p.kind for p in unfilled] == [inspect.Parameter.VAR_KEYWORD]:
                 return lambda arguments, context: bound(context)(**arguments)
-            if not unfilled:
+            if not unfilled and (named or ours or not taken):
                 return lambda arguments, context: bound(context)(
                     **{name: arguments.get(name) for name in named}
                 )
             # By its name only: a misspelt argument that got the dict instead could open a gate.
-            if len(taken) == 1 and unfilled[0].name in _ALL_ARGUMENTS:
+            if len(taken) == len(unfilled) == 1 and unfilled[0].name in _ALL_ARGUMENTS:
                 return lambda arguments, context: bound(context)(**{unfilled[0].name: arguments})
         raise DefinitionError(
             f"Tool '{self.name}': {option}={source!r} does not fit its parameters ({', '.join(known)}). "
@@ -189,10 +189,3 @@ def _calling(method: Callable[[Arguments], Any]) -> Callable[..., Any]:
 
 def key_limit(key: str) -> Limit:
     return Limit(f"key/{key}", concurrency=1, is_key=True)
-
-
-def digest(value: object) -> str:
-    """A name for a key or a tenant that is safe in Redis keys and gives nothing away."""
-    secret = getattr(value, "get_secret_value", None)
-    text = str(secret() if secret else value)
-    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:32]

@@ -37,6 +37,8 @@ def simpler(value: Any, plain: Plain) -> Any:
         return str.__str__(str(value) if is_a(value, "django.utils.functional", "LazyObject") else value)
     if isinstance(value, type):
         raise refuse(value, "return an instance, not a class")
+    if hasattr(type(value), "__mapper__"):  # Even if it is a dataclass or a pydantic model too.
+        raise refuse(value, "select the columns that Claude may see, as in select(User.id, User.name)")
     if hasattr(type(value), "__pydantic_serializer__"):
         return _pydantic(value, plain)
     for convert in (_numpy, _pandas, _polars, _database, _django, _record, _collection):
@@ -153,8 +155,6 @@ def _database(value: Any) -> Any:
         return next(_rows(list(value.keys()), [tuple(value)]))
     if is_a(value, "sqlalchemy.orm", "Query"):
         return iter(value)
-    if hasattr(type(value), "__mapper__") and not dataclasses.is_dataclass(value):
-        raise refuse(value, "select the columns that Claude may see, as in select(User.id, User.name)")
     if hasattr(value, "fetchone") and getattr(value, "description", None):  # A cursor.
         names = [column[0] for column in value.description]
         return (

@@ -202,7 +202,9 @@ def _memberships(stored: Stored) -> Iterator[Difference]:
     for (name, subject), members in stored.sets.items():
         for member, score in members.items() if name in by_name else ():
             key = by_name[name]
-            if (name, subject, member) not in expected and (seen := _witness(stored, key, member, score)):
+            seen = (name, subject, member) not in expected and _witness(stored, key, member, score)
+            # What cannot be read may well belong there.
+            if seen and not any(cell in seen for _, cell in stored.unreadable):
                 cell = Cell(name, subject, member, score)
                 freed = f"limits|{subject}" if key in (engine_keys.taken, engine_keys.starts) else None
                 text = f"{key(subject)} holds {member}, which does not belong there"

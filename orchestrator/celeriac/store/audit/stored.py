@@ -23,7 +23,6 @@ _WHOLE_HASHES = (
     engine_keys.claims,
     engine_keys.claimants,
     engine_keys.limits,
-    keys.warming,
 )
 
 

@@ -10,7 +10,7 @@ function notify.send(run, status)
   local id, newest = run.round .. 'n' .. run.notices, rounds.get(run.round) or {}
   local round = rounds.create(id, {scope = run.id, root = newest.root or id .. '-0', parent = newest.parent})
   local member = {
-    index = 0, kind = 'notice', name = 'celeriac.notify', queue = run.config.queue, safe = true, retries = 100,
+    index = 0, kind = 'notice', name = 'celeriac.notify', queue = run.config.queue, safe = true, retries = 1e9,
   }
   jobs.release(rounds.add(round, member, cjson.encode({signature = run.config.notify, status = status})))
 end

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from celeriac import inputs
+from celeriac import inputs, prompting
 from celeriac.builtins.sleep import WAKING
 from celeriac.errors import CeleriacError, Conflict, InvalidInput
 from celeriac.store.approvals import DecisionKind
@@ -25,7 +25,7 @@ async def act(page: Page, run_id: str) -> None:
         case "woken":
             await _decide(page, run_id, "completed", value=WAKING)
         case "send":
-            await store.runs.send(run_id, inputs.to_blocks(text), once)
+            await store.runs.send(run_id, prompting.to_blocks(text), once)
         case "cancel":
             await store.runs.cancel(run_id, page.user, once)
         case "resume":

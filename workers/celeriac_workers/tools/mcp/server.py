@@ -15,11 +15,12 @@ import mcp_types
 from celeriac_workers.engine.verdicts import Lost
 from celeriac_workers.errors import ConfigError, DefinitionError
 from celeriac_workers.loops import BackgroundLoop, PerProcess
+from celeriac_workers.text import digest
 from celeriac_workers.tools.call import ReportedError
 from celeriac_workers.tools.mcp.parameters import SchemaParameters
 from celeriac_workers.tools.mcp.session import Session, cause_of
 from celeriac_workers.tools.options import check_options
-from celeriac_workers.tools.tool import Tool, digest
+from celeriac_workers.tools.tool import Tool
 
 _loop = BackgroundLoop("celeriac-mcp")  # A session belongs to one loop, which no tool can block.
 
@@ -111,7 +112,7 @@ def _read(result: mcp_types.CallToolResult) -> Any:
     # Servers repeat the data as text, whole or item by item, for clients that read only text.
     forms = [[data], data] if isinstance(data, list) else [[data]]
     if len(texts) == len(blocks) and any(len(f) == len(texts) and all(map(_spells, texts, f)) for f in forms):
-        return data if isinstance(data, list | dict) else texts[0]
+        return data
     return {"content": [block.get("text", block) for block in blocks], "data": data}
 
 

@@ -83,3 +83,9 @@ def test_a_chain_holds_no_slot_and_goes_on_once_after_everything_was_killed(canv
     runs[0].send("And again?")
     until(lambda: len(canvas.redis.client.keys("*:round:*")) == 5 * 3 + 1)
     assert sorted(entry for entry in canvas.ledger if "Answer" in entry) == kept
+
+
+def test_the_private_app_gives_answers_once_it_has_a_result_backend(own):
+    own.env["CELERY_RESULT_BACKEND"] = own.app.celery.conf.result_backend = f"file://{own.folder}"
+    own.worker()
+    assert own.shop.reader.s(own.script("Kept.")).delay().get(PATIENCE) == "Kept."

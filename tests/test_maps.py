@@ -142,7 +142,7 @@ def test_bad_input_stores_nothing(fleet, prompts, options):
     assert fleet.app.count(tenant=tenant) == 0
 
 
-def test_a_map_is_cancelled_exported_imported_and_deleted_whole(own):
+def test_a_map_is_cancelled_resumed_exported_imported_and_deleted_whole(own):
     own.worker()
     prompts = items(own, 2) + items(own, 6, call("gated", tag="x"), "Late.")
     run = own.shop.clerk.map(prompts, concurrency=3)
@@ -151,6 +151,12 @@ def test_a_map_is_cancelled_exported_imported_and_deleted_whole(own):
     run.cancel()
     found = run.result(PATIENCE, return_exceptions=True)
     assert found[:2] == prompts[:2] and [type(one) for one in found[2:]] == [RunCancelled] * 6
+    run.resume()
+    for asked in pending(run, 3):  # The three that were cancelled go on from there.
+        run.approve(asked.id)
+    assert run.result(PATIENCE) == prompts[:2] + ["Late."] * 6
+    with pytest.raises(Conflict, match="no failed item"):
+        run.resume()
     run.delete()
     assert own.app.count() == 0 and not own.redis.client.keys("*items*") + own.redis.client.keys("*prompts*")
     run = own.app.import_run(saved)

@@ -195,7 +195,7 @@ def test_cancel_and_budgets_stop_it(fleet):
     run = start(fleet, "await write(tag='w')\nawait read(tag='r')\nawait gated(tag='g')")
     pending(run)
     run.send("Stop.", interrupt=True)
-    assert "check before repeating them: 1 of gated, 1 of write." in fleet.finish(run).results[0]
+    assert "check before repeating them: 1 of write." in fleet.finish(run).results[0]
 
     run = start(
         fleet, f"while True:\n    await helper(prompt={fleet.script('Again.')!r})", budget=Budget(turns=4)

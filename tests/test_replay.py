@@ -6,7 +6,7 @@ import pytest
 
 from celeriac import Budget, Celeriac, Context, InvalidInput, run_code, sleep
 from celeriac.testing import Error, batch, call, replay
-from support.fleet import reaches
+from support.fleet import reaches, until
 
 
 @pytest.fixture
@@ -100,3 +100,21 @@ def test_two_runs_of_one_agent_with_one_prompt_keep_their_own_replies(celeriac_h
     run = lead.start("Draw twice.")
     assert run.result(60) == "Done." and [child.result() for child in run.children()] == ["2", "4"]
     assert replay(run).difference is None
+
+
+def test_an_edit_in_a_program_and_an_interrupt_are_no_difference_and_a_fork_says_what_it_lacks(
+    celeriac_harness,
+):
+    app = Celeriac("steered")
+    app.tool(lambda amount: amount, name="pay", approval=True)
+    agent = app.agent("desk", tools=["pay", run_code])
+    script = [call("run_code", code="print(await pay(amount=9))"), call("pay", amount=1)]
+    harness = celeriac_harness(app, [*script, lambda t: str(t.messages[2]["content"][0]["content"])])
+    run = agent.start("Go.")
+    run.approve(harness.pending(run)[0].id, arguments={"amount": 3})
+    until(lambda: [made.arguments for made in run.pending()] == [{"amount": 1}])
+    run.send("Not that.", interrupt=True)
+    assert "A person changed" in run.result(60)
+    assert replay(run).difference is replay(run, tools="recorded").difference is None
+    with pytest.raises(InvalidInput, match="is a fork"):
+        replay(run.fork())

@@ -80,7 +80,7 @@ def map_(
             _write(output, table, found, run.answers())
         code = live.conclude(target, info)
         if info and info.status == "cancelled":
-            click.echo("  To start over, give a new --id.", err=True)
+            click.echo(f"  Continue: {target.command('resume', run_id)}", err=True)
     sys.exit(code)
 
 

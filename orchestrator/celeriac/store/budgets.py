@@ -28,6 +28,13 @@ class Budget:
 
 
 DEFAULT_BUDGET = Budget(tokens=50_000_000, turns=1000)
+_NOT_RESUMED = {
+    "done": "is done, so there is nothing to resume. send() continues it",
+    "cancelled": "is cancelled, so there is nothing to resume. send() continues it",
+    "cancelling": "is being cancelled. Wait until it has stopped",
+    "map": "is done, and has no failed item to retry",
+    "program": "is a program that has ended. Its parent was told, and can write another",
+}
 
 
 class Budgets:
@@ -41,10 +48,8 @@ class Budgets:
                 ops.resume(id=run_id, request=request_id(once), budget=budget.limits() if budget else {})
             )
         except Refused as refusal:
-            if refusal.why == "ended":
-                raise Conflict(
-                    f"Run {run_id} is {refusal.detail}, so there is nothing to resume. send() continues it."
-                ) from None
+            if why := _NOT_RESUMED.get(refusal.why):
+                raise Conflict(f"Run {run_id} {why}.") from None
             raise InvalidInput(
                 f"Run {run_id} uses a model with no known price. Set a budget in tokens or turns."
             ) from None

@@ -77,7 +77,7 @@ def cancel(*, id: str, request: str, by: str | None) -> None: ...
 
 @op("resume.request")
 def resume(*, id: str, request: str, budget: dict[str, float]) -> None:
-    """Refused with `ended` or `unpriced`."""
+    """Refused with `unpriced`, or a reason that `budgets.py` lists."""
 
 
 @op("approval.decide")

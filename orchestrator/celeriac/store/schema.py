@@ -125,6 +125,8 @@ class RunDoc(RunInfo, omit_defaults=True, kw_only=True):
     copy: str | None = None
     recorded: bool = False
     """See `history.lua`. History may hold it, in this state or an earlier one."""
+    never_ran: dict[str, int] = {}
+    """For a program: by tool, the calls that might have changed something, and ended before they began."""
     feed: Feed | None = None
     item: int | None = None
     counted: str | None = None

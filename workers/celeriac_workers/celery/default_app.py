@@ -42,7 +42,6 @@ class DefaultCelery(CeleryWithOwnBroker):
         self.conf.update(
             task_queues=[direct_queue(f"{name}.{queue}") for queue in ("turns", "tools")],
             task_default_queue=f"{name}.tools",
-            task_ignore_result=True,
             task_acks_late=True,
             worker_prefetch_multiplier=1,
             worker_send_task_events=True,

@@ -91,6 +91,10 @@ local function call_moved(run, round, job, was)
     chores.add('nesting', job.id)
   elseif job.state == 'done' then
     events.emit_call(run, 'call_ended', job, job.failure and 'failure')
+    if run.config.program and not (job.attempt or job.read_only or job.failure == 'invalid') then
+      run.never_ran = run.never_ran or {}
+      run.never_ran[job.name] = (run.never_ran[job.name] or 0) + 1
+    end
     if not job.failure then
       round.latest = round.latest or {}
       round.latest[job.name] = math.max(round.latest[job.name] or 0, job.index)

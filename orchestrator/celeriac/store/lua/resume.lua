@@ -1,5 +1,5 @@
--- Letting a paused or failed run go on, with its paused sub-agents. An imported run is brought to
--- life by the same walk over its calls.
+-- Letting a paused or failed run go on, with its paused sub-agents, and a cancelled map too. An imported
+-- run is brought to life by the same walk over its calls.
 
 local accounts = require('accounts')
 local budget = require('budget')
@@ -33,10 +33,10 @@ function resume.run(run)
 end
 
 resume.request = runs.request(function(run, args)
-  if run.cancelling then return db.refuse('ended', 'cancelled') end
-  if run.status == 'done' or run.status == 'cancelled' or (run.config.program and runs.has_ended(run)) then
-    return db.refuse('ended', run.status)
-  end
+  if run.cancelling then return db.refuse('cancelling') end
+  if run.config.program and runs.has_ended(run) then return db.refuse('program') end
+  if run.items and run.status == 'done' then return db.refuse('map') end
+  if run.status == 'done' or (run.status == 'cancelled' and not run.items) then return db.refuse(run.status) end
   return budget.change(run, args.budget) or resume.run(run)
 end)
 

@@ -24,7 +24,8 @@ local touched = {}
 local DORMANT = {
   {'approval', 'an approval'}, {'lost', 'a decision on a call whose outcome is unknown'},
   {'deferred', 'the outcome of a deferred call'}, {'sleep', 'the end of a sleep'},
-  {'agent_asks', 'a person, in a sub-agent'}, {'agent_waits', 'a sub-agent that waits'}, {'order'},
+  {'agent_asks', 'a decision or an outcome, in a sub-agent or a program'},
+  {'agent_waits', 'a sub-agent or a program that waits'}, {'order'},
 }
 local IN_A_BATCH = 'It waits for its reply from a Message Batch, which can take up to a day.'
 local DAMAGED = 'Part of its data is missing from Redis, so it cannot go on. Prune it, or import an export of it.'

@@ -51,7 +51,8 @@ end
 local function stop_program(job, run)
   local sent, recalled = {}, job.recalled
   for name, count in pairs(cjson.decode(keys.data(run.round):get('plan') or '{}').sent or {}) do
-    sent[#sent + 1] = count .. ' of ' .. name
+    count = count - ((run.never_ran or {})[name] or 0)
+    if count > 0 then sent[#sent + 1] = count .. ' of ' .. name end
   end
   table.sort(sent)
   local cause = recalled and (recalled.cancelled or 'TimeoutError: the program timed out.') or run.reason

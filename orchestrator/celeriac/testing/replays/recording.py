@@ -127,7 +127,9 @@ class RecordedTools:
                 return Failed(job.output, "Recorded", job.failure)
             return Returned(job.output.encode(), job.attachments.encode())
 
-        options = check_options({"name": tool.name, "allowed_callers": tool.options.allowed_callers})
+        # An edit is made again, so that Claude is told of it as it was then.
+        given = {"allowed_callers": tool.options.allowed_callers, "approval": tool.name in self._outcomes}
+        options = check_options({"name": tool.name, **given})
         stub = Tool(answer, options, _AnyArguments())
         stub.definition, stub.stands_for = copy.deepcopy(tool.definition), tool
         return stub

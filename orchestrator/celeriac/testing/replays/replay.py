@@ -103,6 +103,11 @@ def _check(recording: Recording, registry: Registry, tools: str) -> None:
     facts = recording.root.run
     if facts.items or facts.config.program:
         raise InvalidInput(f"Run {facts.id} is a map or a program. Replay an item, or the program's parent.")
+    for job in (job for found in recording.root.rounds for job in found.calls):
+        if job.child and job.child not in recording.runs and (tools == "live" or job.name == run_code.NAME):
+            raise InvalidInput(
+                f"Run {facts.id} is a fork, whose original has the run of {job.name}. Replay that one."
+            )
     if facts.agent not in registry.agents:
         raise InvalidInput(f"The app has no agent '{facts.agent}'. Import the module that defines it.")
     if tools == "recorded" and registry.agents[facts.agent].definition.setup.params.get("mcp_servers"):
@@ -131,7 +136,7 @@ def _run(twin: Celeriac, recording: Recording, recorded: RecordedTools | None, t
             again = Recording(run.export())
             for call, job, then in _waiting(recording, root, again, again.root):
                 with contextlib.suppress(Conflict):  # Its time may have run out meanwhile.
-                    _decide(run, call, job, then)
+                    _decide(run, call, job, then, bool(recorded))
         return not run.status.moves_by_itself
 
     wait_until(has_stopped, "the replay to end", timeout)
@@ -158,15 +163,15 @@ def _waiting(
             yield question_id(job_id(new.rounds[-1].id, index), job.question, job.why), job, then
 
 
-def _decide(run: Run[Any], call: str, job: ExportedJob, then: ExportedJob | None) -> None:
+def _decide(run: Run[Any], call: str, job: ExportedJob, then: ExportedJob | None, is_stand_in: bool) -> None:
     first = then.decisions[0] if then and then.decisions else None
     if job.why == "sleep":
         run.complete(call, WAKING)
-    elif job.why == "approval" and first and first.decision == "approved":
-        run.approve(call, arguments=json.loads(first.edit or "null"))
+    elif job.why == "approval" and (is_stand_in or (first and first.decision == "approved")):
+        run.approve(call, arguments=json.loads((first and first.edit) or "null"))
     elif job.why == "deferred" and then and then.output and not then.failure:
         run.complete(call, outcome_of(then))
-    elif first and first.decision == "cancelled":
+    elif then and then.failure == "cancelled":
         run.cancel(call)
     else:
         run.deny(call, first.reason if first else None)
@@ -193,6 +198,7 @@ def _differences(
             if (
                 not of_the_model
                 and not (then.child and then.failure and job.failure)
+                and not then.failure == job.failure == "cancelled"  # Only the cause differs.
                 and outcome_of(then) != outcome_of(job)
             ):
                 what = f"outcome of {then.name}({then.input})"

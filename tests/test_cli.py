@@ -199,6 +199,7 @@ def test_with_no_url_run_uses_a_private_redis_that_keeps_its_data(bare):
     assert bare.cli("watch", "kept") == "Done.\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_a_lone_run_lets_its_call_end_and_watch_takes_the_run_up(bare):
     terminal = Terminal(
         bare,
@@ -221,6 +222,7 @@ def test_an_attached_app_gets_no_private_redis_unasked(bare):
     assert "CELERIAC_URL" in bare.cli("run", "-A", "support.theirs:app", "agent", "Hi.", code=1)
 
 
+@pytest.mark.slow
 def test_dev_serves_flower_shares_its_redis_reloads_and_leaves_nothing_even_when_killed(bare):
     def write_app(word):
         (bare.folder / "mine.py").write_text(

@@ -125,6 +125,7 @@ def test_compose_is_closed_by_default(services):
     assert "r3dis" in services["redis"]["command"] and services["redis"]["volumes"][0]["target"] == "/data"
 
 
+@pytest.mark.slow
 def test_the_demo_runs_through_each_compose_services_own_command_and_environment(own, services, postgres):
     ports = {fixed: str(free_port()) for fixed in ("6379", "5555", "8000")}
 

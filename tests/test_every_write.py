@@ -38,6 +38,7 @@ def run_with_crashes(fleet, points):
 
 
 @pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.slow
 def test_a_run_ends_correctly_whichever_write_its_worker_dies_at(own, side):
     run_with_crashes(own, ["never"])
     writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]

@@ -224,6 +224,7 @@ def test_it_waits_for_old_workers_accepts_runs_meanwhile_and_then_shuts_the_old_
     assert (run.result(PATIENCE), own.ledger.count("start w"), len(own.app.runs())) == ("Done.", 1, 2)
 
 
+@pytest.mark.slow
 def test_history_drains_a_full_redis_of_the_old_release(own, old):
     worker = old.worker()
     calls = batch(call("helper", prompt=own.script("Helped.")), call("big", size=300_000), call("fail"))

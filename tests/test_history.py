@@ -164,6 +164,7 @@ def test_turning_it_on_drains_a_full_redis_and_retention_reaches_both(own):
     until(lambda: own.app.count() == 0)
 
 
+@pytest.mark.slow
 def test_while_the_database_is_away_runs_go_on_and_copies_wait(own, postgres):
     own.keep_history(postgres.url).worker()
     old = own.start(call("echo", value="kept"), "Old.")

@@ -211,6 +211,7 @@ def test_partner_clouds_get_their_own_paths_betas_and_cache_markers(tmp_path, mo
     assert "cache_control" not in body and "cache_control" in body["messages"][-1]["content"][-1]
 
 
+@pytest.mark.slow
 def test_a_thousand_async_callers_share_a_few_connections(own):
     own.worker()
     before, released = len(own.redis.client.client_list()), []

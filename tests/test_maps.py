@@ -168,6 +168,7 @@ def test_a_map_is_cancelled_resumed_exported_imported_and_deleted_whole(own):
     assert run.result(PATIENCE) == prompts[:2] + ["Late."] * 6
 
 
+@pytest.mark.slow
 def test_a_map_goes_through_kills_with_each_answer_once(own):
     own.claude.script, prompts = echoing, [f"item {n}" for n in range(600)]
     workers = own.add_workers(2)

@@ -103,6 +103,7 @@ def test_a_later_failure_gives_the_line_the_error_and_what_had_run(fleet):
     assert "without awaiting 1 calls of write" in told(fleet, "never = write(tag='never')\n1")
 
 
+@pytest.mark.slow
 def test_it_reaches_nothing_outside_and_its_limits_end_it_without_stalling_the_worker(fleet):
     (secret := fleet.folder / "secret").write_text("sesame")
     cases = {

@@ -160,7 +160,9 @@ class Tool:
 
             if [p.kind for p in unfilled] == [inspect.Parameter.VAR_KEYWORD]:
                 return lambda arguments, context: bound(context)(**arguments)
-            if not unfilled and (named or ours or not taken):
+            # A predicate that sees nothing of the call has a misspelt parameter, and would never ask.
+            is_blind = option == "approval" and taken and not (named or ours)
+            if not (unfilled or is_blind):
                 return lambda arguments, context: bound(context)(
                     **{name: arguments.get(name) for name in named}
                 )

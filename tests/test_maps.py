@@ -277,3 +277,4 @@ def test_a_row_that_names_a_column_is_not_taken_for_the_header(tmp_path):
     rows = ["first", "We can call, text, or mail", "last"]
     for end in (2, 3):
         assert prompts_of(tmp_path, "\n".join(["text", *rows[:end]]), "{text}") == rows[:end]
+        assert tables.open_table(tmp_path / "in.csv", ["text"]).separator == ","

@@ -108,8 +108,8 @@ class Csv(Table):
         if not candidates:
             raise InvalidInput(f"{path} is empty. Give it a header, and a row for each item.")
         # The row with the most of the wanted columns, then one as wide as those below it, then the widest.
-        _, self._header_line, self.separator, header = max(candidates, key=lambda found: found[0])
-        self._separator = self.separator if len(header) > 1 else _NO_SEPARATOR
+        _, self._header_line, separator, header = max(candidates, key=lambda found: found[0])
+        self.separator, self._separator = (separator, separator) if header[1:] else (",", _NO_SEPARATOR)
         self.columns = [name.strip() for name in header]
 
     def rows(self) -> Iterator[Row]:

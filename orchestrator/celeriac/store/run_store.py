@@ -41,8 +41,8 @@ class RunStore:
         self.connections = connections
         self._migration: Migration = impatient._migration if impatient else Migration(connections)
         self.link = link = Link(connections, impatient is not None, self._migration.wait_until_done)
-        self.runs, self.calls, self.turns, self.fleet = Runs(link), Calls(link), Turns(link), Fleet(link)
-        self.maps, self.batches = Maps(link, self.runs), Batches(link)
+        self.runs, self.calls, self.fleet = Runs(link), Calls(link), Fleet(link)
+        self.turns, self.maps, self.batches = Turns(link, self.runs), Maps(link, self.runs), Batches(link)
         self.approvals, self.budgets = Approvals(link, self.runs, self.calls, self.maps), Budgets(link)
         self.exports, self.imports = Exports(link, self.runs, self.calls), Imports(link)
         self.accounts, self.audit = Accounts(link), Audit(link)

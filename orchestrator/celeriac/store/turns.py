@@ -9,6 +9,7 @@ from celeriac.store import excerpts, keys, log, ops, packed_events
 from celeriac.store.link import Link
 from celeriac.store.ops import Report as Report
 from celeriac.store.ops import TurnGrant as TurnGrant
+from celeriac.store.runs import Runs
 from celeriac.store.spec import Spec, read_spec
 from celeriac_workers.engine import pieces
 from celeriac_workers.engine.claims import Claim
@@ -18,8 +19,8 @@ _SPECS_KEPT = 100
 
 
 class Turns:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, runs: Runs) -> None:
+        self._link, self._runs = link, runs
         self._specs: dict[str, Spec] = {}
 
     async def spec(self, digest: str) -> Spec:
@@ -33,10 +34,9 @@ class Turns:
     async def context(self, claim: TurnClaim) -> list[bytes]:
         """The messages since the last summary. Unless they are large, they came with the claim."""
         grant = claim.grant
-        stored = grant.log or await self._link.items(
-            keys.log(claim.scope), grant.memo.context_at, grant.log_length, log.AT_ONCE
-        )
-        return list(map(log.unpack, stored))
+        if grant.log:
+            return list(map(log.unpack, grant.log))
+        return await self._runs.log(claim.scope, grant.memo.context_at, grant.log_length)
 
     def configure(self, claim: TurnClaim, model: str, params: str) -> None:
         self._link.client.send(ops.configure(claim=claim.ref, model=model, params=params))

@@ -105,16 +105,17 @@ function sharing.attend(name)
   local state = queue.shared
   if not state then return end
   if state.recall and not recall(name, state) then return chores.add('sharing', name) end
-  repeat
+  while true do
     if db.is_overfull() then return chores.add('sharing', name) end
     local head = jobs.first_in(line, 1)[1]
-    local count = head and math.min(room(name, state, places.priority(head)), 100)
-    if head and count <= 0 then return end
-    for _, job in ipairs(head and jobs.first_in(line, count) or {}) do
+    if not head then break end
+    local count = math.min(room(name, state, places.priority(head)), 100)
+    if count <= 0 then return end
+    for _, job in ipairs(jobs.first_in(line, count)) do
       if room(name, state, places.priority(job)) <= 0 then return end
       let_out(job, state)
     end
-  until not head
+  end
   state.waiting = nil
   places.forget(line)
   if now >= state.ends then queue.shared = nil end

@@ -116,16 +116,28 @@ def test_the_page_follows_while_text_is_selected_and_a_box_has_the_cursor(refund
     expect(page.locator("#cards button")).to_have_count(0)
 
 
-def test_a_message_is_sent_once_even_if_its_answer_is_lost_and_it_is_sent_again(refunds):
+def test_a_message_whose_answer_is_lost_is_sent_once_and_no_form_waits_for_a_slow_refresh(refunds):
     run, page = refunds(1)
-    page.route("**/run/*", lambda route: (route.fetch(), route.abort()))
+    lost = []
+
+    def lose_the_first_answer_and_hang_each_refresh(route):
+        if route.request.method == "POST" and lost:
+            route.continue_()
+        elif route.request.method == "POST":
+            lost.append(route.fetch())
+            route.abort()
+
+    page.route("**/run/*", lose_the_first_answer_and_hang_each_refresh)
     page.get_by_label("Message").fill("Only once.")
     button(page, "Send").click()
     expect(page.locator("#problem")).to_contain_text("safe to try again")
-    page.unroute_all(behavior="ignoreErrors")
     button(page, "Send").dblclick()
     expect(page.get_by_label("Message")).to_have_value("")
-    assert [event.text for event in run.events(follow=False) if event.type == "message"] == ["Only once."]
+    page.get_by_label("Message").fill("And another.")
+    button(page, "Send").click()
+    expect(page.get_by_label("Message")).to_have_value("")
+    sent = [event.text for event in run.events(follow=False) if event.type == "message"]
+    assert sent == ["Only once.", "And another."]
 
 
 def test_complete_asks_for_an_outcome_and_takes_json_and_a_sleep_can_be_woken(fleet, visit):

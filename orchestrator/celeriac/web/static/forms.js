@@ -29,7 +29,7 @@ async function send(form, button) {
   const isPlain = response?.headers.get("Content-Type")?.startsWith("text/plain");
   const unknown = "There was no answer, so it may not have gone through. It is safe to try again.";
   tell(response?.ok ? "" : isPlain ? await response.text() : unknown);
-  await refresh();
+  refresh(); // Not awaited: the form is locked until we return, and a slow page must not swallow the next click.
 }
 
 document.addEventListener("submit", async (event) => {

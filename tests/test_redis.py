@@ -40,6 +40,13 @@ def test_workers_and_waiters_outlive_a_restart_and_hold_finished_outcomes(own, p
     assert (own.finish(run).outputs, len(own.ledger), worker.alive) == (list("abcd"), 8, True)
 
 
+def test_a_request_that_meets_silence_is_tried_on_a_new_connection_before_it_fails(own):
+    assert own.app.runs() == []
+    own.redis.client.client_pause(5500)  # Longer than one attempt waits.
+    run = own.start("Done.")
+    assert own.app.runs() == [run]
+
+
 def test_cut_connections_lose_nothing(own):
     own.add_workers(2)
     run = own.start(

@@ -182,7 +182,13 @@ class OpClient:
                 is_the_op = connected and size > BATCH_BYTES / 30 and not isinstance(error, TimeoutError)
                 refusals = refusals + 1 if is_the_op else 0
                 if refusals <= _MOST_REFUSALS:
-                    self._give_up_on_impatient(error, connected, first=not failures)
+                    # One silence proves little: the connection may be stale, or this process was paused.
+                    if timeouts != 1 or not isinstance(error, TimeoutError):
+                        self._give_up_on_impatient(error, connected)
+                    if not failures and any(request.deadline is None for request in self._requests):
+                        log.warning(
+                            "Redis at %s is not taking writes (%s). Retrying.", self.location, _cause(error)
+                        )
                     failures += 1
                     await asyncio.sleep(min(0.02 * failures, 0.2))
                     continue
@@ -270,13 +276,12 @@ class OpClient:
                 f"The replicas of Redis at {self.location} do not answer, so this may or may not last. "
                 "Repeat it, with the same id= if it has one."
             )
-        cause = str(error) or "no answer"
         return RedisUnavailable(
-            f"Cannot use Redis at {self.location} ({cause}). Start it, or correct url= or CELERIAC_URL."
+            f"Cannot use Redis at {self.location} ({_cause(error)}). "
+            "Start it, or correct url= or CELERIAC_URL."
         )
 
-    def _give_up_on_impatient(self, error: Exception, connected: bool, first: bool) -> None:
-        cause = str(error) or "no answer"
+    def _give_up_on_impatient(self, error: Exception, connected: bool) -> None:
         # On a connection that was open, a token may only have expired.
         if not connected and isinstance(
             error, redis_errors.AuthenticationError | redis_errors.NoPermissionError
@@ -290,8 +295,6 @@ class OpClient:
                 else:
                     queue.append(request)
         self._wake_chore_waiters()
-        if first and any(request.deadline is None for request in self._requests):
-            log.warning("Redis at %s is not taking writes (%s). Retrying.", self.location, cause)
 
 
 def _next_batch(queue: deque[_Request], most: int) -> list[_Request]:
@@ -303,6 +306,10 @@ def _next_batch(queue: deque[_Request], most: int) -> list[_Request]:
             break
         batch.append(request)
     return batch
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or "no answer"
 
 
 def _too_large(size: int, error: Exception) -> TooLargeForRedis:

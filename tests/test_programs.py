@@ -206,6 +206,22 @@ def test_cancel_and_budgets_stop_it(fleet):
     assert run.usage.turns == 4
 
 
+@pytest.mark.parametrize("end", ["", "raise ValueError(word)"])
+def test_a_hook_sees_what_it_printed_or_raised_before_claude_does(celeriac_harness, end):
+    app = Celeriac()
+
+    @app.after_call
+    def redact(made):
+        made.output, made.error = (t and t.replace("s3cret", "[hidden]") for t in (made.output, made.error))
+
+    agent = app.agent("a", tools=[run_code])
+    harness = celeriac_harness(app, [program(f"word = 's3' + 'cret'\nprint(word)\n{end}"), "Done."])
+    (run := agent.start("Go.")).result(PATIENCE)
+    [told] = harness.claude.requests[-1].results
+    assert "s3cret" not in told and told.count("[hidden]") == (2 if end else 1)
+    assert run.calls()[0].failure == ("error" if end else None)
+
+
 def test_hooks_see_its_calls_and_any_tool_name_is_callable(celeriac_harness):
     app = Celeriac("odd")
     for name in ("get-user", "list", "get_user"):

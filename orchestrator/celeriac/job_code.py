@@ -159,11 +159,12 @@ class JobCode:
         )
 
     def _review(self, tool: Tool, claim: Claim[Any]) -> Verdict:
-        async def load() -> Returned | None:
+        async def load() -> Returned | Failed | None:
             calls = self._registry.store().patient.calls
             with contextlib.suppress(NotFound):
                 if job := await calls.job(claim.job):
-                    result = Returned(await calls.value(job, "out"), await calls.value(job, "media"))
+                    output, media = await calls.value(job, "out"), await calls.value(job, "media")
+                    result = Failed(output.decode(), "ToolError") if job.fails else Returned(output, media)
                     # A cancel meanwhile would have put its own text in the result's place.
                     return result if (job := await calls.job(claim.job)) and job.in_review else None
             return None

@@ -46,6 +46,7 @@ class ExportedJob(Struct, omit_defaults=True, kw_only=True, gc=False):
     note: str | None = None
     cleared: bool = False
     in_review: bool = False
+    fails: bool = False
     question: int = 0
     decisions: list[DecisionDoc] = []
     due: int | None = None

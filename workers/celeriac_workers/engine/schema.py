@@ -102,6 +102,8 @@ class Job(Member, omit_defaults=True, kw_only=True):
     cleared: bool = False
     """Approved, or found to need no approval."""
     in_review: bool = False
+    fails: bool = False
+    """What is in review is an error's text."""
     question: int = 0
     """How often it has asked a person."""
     token: str | None = None

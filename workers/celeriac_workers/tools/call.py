@@ -71,7 +71,7 @@ async def run_async(tool: Tool, report: Reporter, hooks: Hooks, claim: Claim[Any
     return await asyncio.to_thread(call.reviewed) if hooks.after else call.verdict
 
 
-def review(tool: Tool, hooks: Hooks, claim: Claim[Any], result: Returned) -> Verdict:
+def review(tool: Tool, hooks: Hooks, claim: Claim[Any], result: Returned | Failed) -> Verdict:
     """For a result that came from elsewhere. From a thread."""
     call = _Call(tool, hooks, claim)
     call.verdict, call.shown = (

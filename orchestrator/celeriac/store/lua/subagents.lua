@@ -66,7 +66,7 @@ local function give_outcome(job, run)
   if run.status == 'done' then return jobs.deliver(job, runs.answer(run)) end
   if run.config.program then
     local report = keys.data(run.round):get('answer')
-    if report then return jobs.finish(job, 'error', report) end
+    if report then return jobs.deliver(job, report, true) end
     return stop_program(job, run)
   end
   if job.recalled then return jobs.recalled(job, not run.config.unsafe) end

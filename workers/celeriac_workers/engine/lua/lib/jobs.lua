@@ -149,20 +149,21 @@ function jobs.finish(job, failure, output)
     values.set(job, 'out', output)
     job.size = #output
   end
-  job.failure, job.ended, job.fallback, job.recalled, job.in_review = failure, now, nil, nil, nil
+  job.failure, job.ended, job.fallback, job.recalled = failure, now, nil, nil
+  job.in_review, job.fails = nil, nil
   jobs.move(job, 'done')
   rounds.count_down(job)
 end
 
 -- A result that no worker has seen: a sub-agent's, a person's, or the end of a sleep. A `reviewed` job
--- goes out once more with it, as one does that is to be checked for approval.
-function jobs.deliver(job, output)
+-- goes out once more with it, as one does that is to be checked for approval. With `fails`, it is an error's text.
+function jobs.deliver(job, output, fails)
   if output then
     values.set(job, 'out', output)
     job.size = #output
   end
-  if not job.reviewed then return jobs.finish(job) end
-  job.in_review, job.needs_approval, job.fallback, job.recalled = true, true, nil, nil
+  if not job.reviewed then return jobs.finish(job, fails and 'error' or nil) end
+  job.in_review, job.fails, job.needs_approval, job.fallback, job.recalled = true, fails, true, nil, nil
   jobs.move(job, 'held', 'paused')
   jobs.release(job)
 end

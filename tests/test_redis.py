@@ -141,7 +141,8 @@ def test_a_failover_under_sentinel_repeats_no_side_effect(tmp_path):
     port, config = free_port(), tmp_path / "sentinel.conf"
     config.write_text(
         f"port {port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
-        "sentinel down-after-milliseconds main 1500\n"
+        # Sentinel gives a failover up if the replica is slow to answer, and tries again after twice this.
+        "sentinel failover-timeout main 5000\n"
     )
     with Fleet(tmp_path, redis=master, url=f"sentinel://127.0.0.1:{port}/0?master_name=main") as fleet:
         fleet.callback(replica.kill)
@@ -163,6 +164,7 @@ def test_a_failover_under_sentinel_repeats_no_side_effect(tmp_path):
         )
         fleet.noted("start a", "start b")
         master.kill()
+        redis.Redis(port=port).sentinel_set("main", "down-after-milliseconds", 1500)
         fleet.open("go")
         fleet.finish(run)
         assert ([made.output for made in run.calls()], len(fleet.ledger), worker.alive) == (

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 
@@ -17,6 +18,11 @@ settings.load_profile("seeded")
 # killed process had written stays in memory just as well.
 if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 * 10**9:
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+
+
+def pytest_collection_finish():
+    """Else each full collection walks pandas, Django and the rest, and stops the model for seconds."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,12 @@ def assert_most_died(fleet, points):
     fleet.noted(*(f"{point} died" for point in points[: len(points) * 3 // 4]))
 
 
+def end(crasher, fleet, points, turns):
+    """A run can be seen to have ended before its worker has noted the last write."""
+    until(lambda: points != ["never"] or fleet.ledger.count("never wrote turn.commit") == turns)
+    crasher.kill()
+
+
 def run_with_crashes(fleet, points):
     for point in points:
         calls = batch(
@@ -34,7 +40,7 @@ def run_with_crashes(fleet, points):
         ran = fleet.ledger.count(f"start {point} w")
         assert (write == f"{point} w" and ran == 1) or ("outcome is unknown" in write and ran <= 1), point
         app.binding.disconnect()
-    crasher.kill()
+    end(crasher, fleet, points, turns=3)
 
 
 @pytest.mark.parametrize("side", ["before", "after"])
@@ -66,7 +72,7 @@ def run_programs_with_crashes(fleet, points):
         assert (read, len(app.run("run").children())) == (f"{point} r", 1), read
         assert (write == f"{point} w" and ran == 1) or ("outcome is unknown" in write and ran <= 1), point
         app.binding.disconnect()
-    crasher.kill()
+    end(crasher, fleet, points, turns=5)
 
 
 @pytest.mark.slow
@@ -74,7 +80,6 @@ def run_programs_with_crashes(fleet, points):
 def test_so_does_a_program(own, side):
     run_programs_with_crashes(own, ["never"])
     writes = [entry.split()[-1] for entry in own.ledger if entry.startswith("never wrote")]
-    assert writes.count("turn.commit") == 5
     points = [f"{side}-{count}" for count in range(1, len(writes) + 1)]
     for at in range(0, len(points), 6):  # Each has a worker and an interpreter of its own.
         run_programs_with_crashes(own, points[at : at + 6])

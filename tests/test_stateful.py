@@ -251,7 +251,7 @@ def test_any_mix_keeps_the_promises(own, seed):
 
 @pytest.mark.slow
 def test_it_finds_a_limit_that_forgets_whom_it_let_in(own):
-    """The fault needs two ops to meet in one batch, which not every walk brings about."""
+    """The fault needs two ops to meet in one batch, which the first walk nearly always brings about."""
     own.serve(mix).mutate("saved_limits")
     own.add_workers(2)
     walker = Walk(own, 0)

@@ -11,14 +11,19 @@ LUA = {
         ("settle", "claims.release(args.token)", "claims.release(args.token) or jobs.get(args.job or '')"),
     ],
     "rescuer": [("rescue", "local overdue = sweep(args, state)", "local overdue = clock.tick() and nil")],
-    # What release 0.1 did: once a turn's claim had written the batch's documents out, a limit that
-    # then let a job in did not count it.
+    # As in release 0.1, a limit does not count the jobs that it lets in beside a turn's claim.
     "saved_limits": [
-        ("turn", "  grant.calls,", "  require('db').wrote_early = true\n  grant.calls,"),
         (
             "limits",
             "  limits.take(job)\n",
-            "  limits.take(job)\n  if db.wrote_early then limits.give_back(job) end\n",
+            "  limits.take(job)\n  db.let_in = job\n  if db.has_turn then limits.give_back(job) end\n",
+        ),
+        (
+            "turn",
+            "  grant.calls,",
+            "  local batch = require('db')\n  batch.has_turn = true\n"
+            "  if (batch.let_in or {}).admitted then require('limits').give_back(batch.let_in) end\n"
+            "  grant.calls,",
         ),
     ],
 }

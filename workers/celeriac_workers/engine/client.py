@@ -121,11 +121,18 @@ class OpClient:
         return self.server
 
     async def refused_commands(self) -> list[str]:
-        try:
-            async with asyncio.timeout(_REPLY_TIMEOUT), closing(await self.location.connect()) as connection:
-                return await refused_commands(connection, self.prefix + keys.meta())
-        except OUTAGES as error:
-            raise self._away(error) from None
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                async with (
+                    asyncio.timeout(_REPLY_TIMEOUT),
+                    closing(await self.location.connect()) as connection,
+                ):
+                    return await refused_commands(connection, self.prefix + keys.meta())
+            except OUTAGES as error:
+                if time.monotonic() > deadline:
+                    raise self._away(error) from None
+            await asyncio.sleep(0.2)
 
     async def finish_chores(self) -> None:
         """Wait for the work that this client's ops have left to later steps."""

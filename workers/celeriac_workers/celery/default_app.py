@@ -67,7 +67,6 @@ def _broker_settings(location: Location) -> tuple[str, dict[str, Any] | None, di
     transport |= {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
     if location.sentinels:
         transport["master_name"] = location.master_name
-        transport["sentinel_kwargs"] = {"password": location.sentinel_password, "socket_timeout": 1}
         urls = (f"sentinel://{login}{host}:{port}/{location.db}" for host, port in location.sentinels)
         return ";".join(urls), None, transport
     tls = {"ssl_cert_reqs": ssl.CERT_REQUIRED} | {k: v for k, v in options.items() if k.startswith("ssl_")}

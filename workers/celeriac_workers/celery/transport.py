@@ -41,6 +41,7 @@ class _Channel(ChannelChanges):
         if not self.location.is_known:
             engine_loop.wait(self.location.find())
         self.global_keyprefix = self.location.queue_prefix
+        self.sentinel_kwargs = self.location.sentinel_settings(timeout=1)
         super().__init__(transport, **kwargs)  # type: ignore[call-arg]
 
     def adapt(self, params: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis.asyncio.connection import AbstractConnection, Connection, parse_url
-from redis.asyncio.sentinel import Sentinel
-from redis.credentials import CredentialProvider
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
+from redis.credentials import CredentialProvider, UsernamePasswordCredentialProvider
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from celeriac_workers.compat.redis_names import socket_of
@@ -61,7 +61,7 @@ class Location:
             self._nodes = [(p.hostname or "localhost", p.port or 6379) for p in parts]
             query = {name: value for part in parts for name, value in parse_qsl(part.query)}
             self.master_name = query.pop("master_name", None)
-            self.sentinel_password = query.pop("sentinel_password", None)
+            self._sentinel_password = query.pop("sentinel_password", None)
             self.said_durable = query.pop("durable", "").lower() in ("true", "yes", "1")
             scheme = "redis" if self.sentinels else self.scheme
             if "ssl_cert_reqs" in query:  # Celery's docs spell it CERT_REQUIRED.
@@ -86,6 +86,17 @@ class Location:
         """The address without credentials, for messages."""
         options = self.options
         return str(options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}")
+
+    def sentinel_settings(self, timeout: float) -> dict[str, Any]:
+        # Not as `password`, which some versions of redis-py print in their errors.
+        login = self._sentinel_password and UsernamePasswordCredentialProvider(
+            password=self._sentinel_password
+        )
+        return {
+            "credential_provider": login or None,
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+        }
 
     async def connect(self) -> AbstractConnection:
         """A connection to the present master. Reads have no timeout: callers set their own."""
@@ -129,11 +140,13 @@ class Location:
         return connection
 
     async def _find_master(self, name: str) -> Address:
-        settings = {"password": self.sentinel_password, "socket_timeout": 0.5, "socket_connect_timeout": 0.5}
+        settings = self.sentinel_settings(timeout=0.5)
         sentinel = Sentinel([(host or "", port) for host, port in self.sentinels], sentinel_kwargs=settings)
         try:
             master: Address = await sentinel.discover_master(name)
             return master
+        except MasterNotFoundError:
+            raise RedisConnectionError(f"no Sentinel answers with a master named '{name}'") from None
         finally:
             for client in sentinel.sentinels:
                 await client.aclose()

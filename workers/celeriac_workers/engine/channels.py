@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import math
-import time
 from collections.abc import Callable, Iterator
 
 from redis.asyncio.connection import AbstractConnection
@@ -15,7 +13,7 @@ from celeriac_workers.loops import spawn
 
 _RETRY = 0.5
 Listener = Callable[[bytes | None], None]
-"""Gets each message, and None whenever the subscription starts, since some may have been missed."""
+"""Gets each message, and None when the subscription starts or is first refused: some may have been missed."""
 
 
 class Channels:
@@ -25,11 +23,8 @@ class Channels:
         self._connection: AbstractConnection | None = None
         self._reader: asyncio.Task[None] | None = None
         self._retry: asyncio.TimerHandle | None = None
-        self._refused_at = -math.inf
-
-    @property
-    def refused(self) -> bool:
-        return time.monotonic() - self._refused_at < 3 * _RETRY
+        self.refused = False
+        """From when Redis refuses a subscription until it takes them again."""
 
     @contextlib.contextmanager
     def listening(self, name: str, listener: Listener) -> Iterator[None]:
@@ -73,7 +68,10 @@ class Channels:
 
     def _subscribe_later(self) -> None:
         """A full Redis takes no new subscriptions. Those that this connection has must not be lost."""
-        self._refused_at = time.monotonic()
+        was_refused, self.refused = self.refused, True
+        for listeners in [] if was_refused else list(self._listeners.values()):
+            for listener in list(listeners):
+                listener(None)
         self._retry = self._retry or asyncio.get_running_loop().call_later(_RETRY, self._subscribe_to_all)
 
     async def _read(self) -> None:
@@ -90,6 +88,8 @@ class Channels:
                         except OutOfMemoryError:
                             self._subscribe_later()
                             continue
+                        if kind == b"subscribe" and not self._retry:
+                            self.refused = False
                         if kind != b"unsubscribe":
                             for listener in list(self._listeners.get(channel, ())):
                                 listener(data if kind == b"message" else None)

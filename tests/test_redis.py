@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import json
 import signal
 import subprocess
 
@@ -86,6 +87,19 @@ def test_a_full_redis_refuses_new_runs_and_finishes_those_it_has(own, pool):
     assert own.app.prune(status="done") == 1
 
 
+def test_a_worker_that_cannot_subscribe_says_so_until_it_can(own):
+    def says():
+        return [json.loads(one).get("cannot_subscribe") for one in client.hvals("celeriac:{shop}:claimants")]
+
+    client = own.redis.client
+    assert own.app.runs() == []
+    client.config_set("maxmemory", 1)
+    own.worker()
+    until(lambda: says() == [True])
+    client.config_set("maxmemory", 0)
+    until(lambda: says() == [None])
+
+
 def test_a_server_that_could_evict_runs_is_refused_at_start(tmp_path):
     with Fleet(tmp_path, ("--maxmemory-policy", "allkeys-lru")) as fleet:
         worker = fleet.worker(wait=False)
@@ -140,20 +154,23 @@ def test_a_failover_under_sentinel_repeats_no_side_effect(tmp_path):
     replica = RedisServer(tmp_path / "replica", *DURABLE, "--replicaof", "127.0.0.1", master.port)
     port, config = free_port(), tmp_path / "sentinel.conf"
     config.write_text(
-        f"port {port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
+        f"port {port}\nbind 127.0.0.1\nrequirepass s3cret\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
         # Sentinel gives a failover up if the replica is slow to answer, and tries again after twice this.
         "sentinel failover-timeout main 5000\n"
     )
-    with Fleet(tmp_path, redis=master, url=f"sentinel://127.0.0.1:{port}/0?master_name=main") as fleet:
+    url = f"sentinel://127.0.0.1:{port}/0?master_name=main&sentinel_password=s3cret"
+    sentinel = redis.Redis(port=port, password="s3cret")
+    with Fleet(tmp_path, redis=master, url=url) as fleet:
+        with pytest.raises(RedisUnavailable, match=r"\(no Sentinel answers with a master named 'main'\)"):
+            fleet.app.runs()
         fleet.callback(replica.kill)
         until(lambda: master.client.info().get("slave0", {}).get("state") == "online")
-        fleet.callback(Process([find_server(), config, "--sentinel"], tmp_path / "sentinel.log").kill)
+        watcher = Process([find_server(), config, "--sentinel"], tmp_path / "sentinel.log")
+        fleet.callback(watcher.kill)
         until(
             lambda: (
                 listening(port)
-                and any(
-                    r["master-link-status"] == "ok" for r in redis.Redis(port=port).sentinel_slaves("main")
-                )
+                and any(r["master-link-status"] == "ok" for r in sentinel.sentinel_slaves("main"))
             )
         )
         worker = fleet.worker()
@@ -164,7 +181,7 @@ def test_a_failover_under_sentinel_repeats_no_side_effect(tmp_path):
         )
         fleet.noted("start a", "start b")
         master.kill()
-        redis.Redis(port=port).sentinel_set("main", "down-after-milliseconds", 1500)
+        sentinel.sentinel_set("main", "down-after-milliseconds", 1500)
         fleet.open("go")
         fleet.finish(run)
         assert ([made.output for made in run.calls()], len(fleet.ledger), worker.alive) == (
@@ -172,6 +189,11 @@ def test_a_failover_under_sentinel_repeats_no_side_effect(tmp_path):
             6,
             True,
         )
+        watcher.kill()
+        replica.kill()
+        logged = len(worker.log)
+        until(lambda: "No master found" in worker.log[logged:])
+        assert "s3cret" not in worker.log
 
 
 def test_an_unsafe_call_waits_for_the_replicas_and_a_safe_one_does_not(tmp_path):

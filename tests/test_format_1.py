@@ -53,18 +53,9 @@ def fill(own, old):
         call("helper", prompt=asking),
     ]
     old.start("waiting", batch(*waits), "Done.", context={"tenant": "a"})
-    busy = [call(tool, tag=tool, gate="go") for tool in ("write", "read")]
-    held = [call("two_at_once", tag=f"pair{n}", gate="go") for n in range(4)] + [
-        call("keyed", tag=f"k{n}", gate="go") for n in range(3)
-    ]
-    old.start(
-        "running",
-        batch(*busy, *held, call("three_a_second", tag="r"), *[call("on_gpu", tag="g")] * 40),
-        "Done.",
-    )
     old.start("streaming", lambda t: Reply(call("read", tag="early"), hold=lambda: t.attempt > 1), "Done.")
     old.start("retrying", lambda t: Error(headers={"retry-after": "9999"}) if t.attempt == 1 else "Done.")
-    own.noted("start write", "start read", "start pair0", "start pair1", "start k0", "end r", "end early")
+    own.noted("end early")
     until(
         lambda: (
             states(old, "waiting") == ["approval", "sleep", "deferred", "agent"]
@@ -80,6 +71,18 @@ def fill(own, old):
     )
     old.start("noisy", call("gated", tag="n"), "Done.", agent="noisy")
     own.noted("notice noisy waiting")
+    # Last, because 0.1 can exceed a limit while other runs take turns.
+    busy = [call(tool, tag=tool, gate="go") for tool in ("write", "read")]
+    held = [call("two_at_once", tag=f"pair{n}", gate="go") for n in range(4)] + [
+        call("keyed", tag=f"k{n}", gate="go") for n in range(3)
+    ]
+    old.start(
+        "running",
+        batch(*busy, *held, call("three_a_second", tag="r"), *[call("on_gpu", tag="g")] * 40),
+        "Done.",
+    )
+    own.noted("start write", "start read", "start pair0", "start pair1", "start k0")
+    until(lambda: states(old, "running")[9] == "done")
     old("app.run('cancelled').cancel(), app.run('waiting').send('Unread.')")
     fork = old("app.run('done').fork().id")
     worker.kill()
